@@ -1,0 +1,13 @@
+"""The values of the flags that take a word. Kept apart so that `packer --help` imports nothing heavy."""
+
+from typing import Literal
+
+TrainOn = Literal["dialogue", "assistant", "last", "all"]
+SpecialText = Literal["text", "token"]
+Cost = Literal["tokens", "flops"]
+Method = Literal["best", "kk", "lpt"]
+Target = Literal["trl", "hf", "megatron", "datasets", "jsonl"]
+
+DEFAULT_FOLDER = "packed"
+DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_LENGTH = 2048

@@ -1,0 +1,77 @@
+"""The data types that the stages share."""
+
+from dataclasses import dataclass, field
+from enum import IntFlag
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Json = dict[str, Any]
+
+# A stretch is a run of text or tokens with one code: its role, plus TRAINED if it has loss.
+MARKUP, SYSTEM, USER, ASSISTANT, TOOL, UNKNOWN = range(6)
+ROLES = ("markup", "system", "user", "assistant", "tool", "unknown")
+TRAINED = 8
+NO_LOSS = -100
+
+
+class Note(IntFlag):
+    """Something that happened to a sample and that its owner should know. The values are stored in tokens/."""
+
+    special_text = 1
+    reasoning_dropped = 2
+    no_stop_token = 4
+    stop_token_added = 8
+    text_changed = 16
+    unknown_ids = 32
+
+
+@dataclass(slots=True)
+class Conversation:
+    """Messages in the form that chat templates take."""
+
+    messages: list[Json]
+    tools: list[Json] | None = None
+    muted: set[int] = field(default_factory=set)  # messages with `weight: 0` or `loss: false`
+
+
+@dataclass(slots=True)
+class MossConversation:
+    instruction: str
+    turns: list[list[str]]  # the fields of MOSS_FIELDS, marked up; "" where the turn lacks one
+    turns_left_out: int = 0
+
+
+class MossField(NamedTuple):
+    key: str
+    header: str
+    marker: str
+    role: int
+
+
+MOSS_FIELDS = (
+    MossField("Human", "<|Human|>:", "<eoh>", USER),
+    MossField("Inner Thoughts", "<|Inner Thoughts|>:", "<eot>", ASSISTANT),
+    MossField("Commands", "<|Commands|>:", "<eoc>", ASSISTANT),
+    MossField("Tool Responses", "<|Results|>:", "<eor>", TOOL),
+    MossField("MOSS", "<|MOSS|>:", "<eom>", ASSISTANT),
+)
+
+
+@dataclass(slots=True)
+class Pretokenized:
+    ids: np.ndarray
+    trained: np.ndarray
+
+
+@dataclass(slots=True)
+class Sample:
+    ids: np.ndarray
+    ends: list[int]  # where each stretch ends, in tokens
+    codes: list[int]
+    turn_ends: list[int]  # where each turn ends, in tokens
+    notes: list[Note]  # one entry for each time that it happened
+    full_length: int  # before truncation
+    turns_cut: int = 0
+
+

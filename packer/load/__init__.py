@@ -1,0 +1,1 @@
+"""The shards as a torch dataset."""

@@ -1,0 +1,1 @@
+"""Lengths to steps, ranks and rows. Pure NumPy; touches no file."""

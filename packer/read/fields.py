@@ -1,0 +1,62 @@
+"""Take typed fields from a record, under any of their usual spellings."""
+
+from typing import Any
+
+from packer.errors import InvalidRecord
+from packer.kinds import Json
+from packer.read.values import parse_embedded
+
+JSON_TYPES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+
+
+def plain_key(key: str) -> str:
+    return key.lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
+class Fields:
+    """An object whose keys match in any letter case, with or without `_`. A null counts as missing."""
+
+    def __init__(self, value: Any, path: str) -> None:
+        if not isinstance(value, dict):
+            raise wrong_type(path or "the record", value, "an object")
+        self.prefix = f"{path}." if path else ""
+        self.value: Json = value
+        self.keys = {plain_key(key): key for key, item in value.items() if item is not None}
+
+    def find(self, *names: str) -> str | None:
+        """The record's own spelling of the first of `names`, which are plain keys, that it has."""
+        for name in names:
+            if name in self.keys:
+                return self.keys[name]
+        return None
+
+    def get(self, *names: str) -> Any:
+        key = self.find(*names)
+        return None if key is None else self.value[key]
+
+    def path(self, *names: str) -> str:
+        return self.prefix + (self.find(*names) or names[0])
+
+    def text(self, *names: str) -> str | None:
+        value = self.get(*names)
+        if value is not None and not isinstance(value, str):
+            raise wrong_type(self.path(*names), value, "text")
+        return value
+
+    def items(self, *names: str) -> list:
+        """A list, which tables and ShareGPT files may hold as JSON text."""
+        value = self.get(*names)
+        if isinstance(value, str):
+            value = parse_embedded(value, self.path(*names)) if value.strip() else None
+        if value is not None and not isinstance(value, list):
+            raise wrong_type(self.path(*names), value, "a list")
+        return value or []
+
+
+def unpacked(value: Any, path: str) -> Any:
+    """An object, which tables may hold as JSON text."""
+    return parse_embedded(value, path) if isinstance(value, str) and value.lstrip().startswith("{") else value
+
+
+def wrong_type(path: str, value: Any, wanted: str) -> InvalidRecord:
+    return InvalidRecord("malformed", f"{path} is {JSON_TYPES.get(type(value), 'a number')}; it must be {wanted}.")

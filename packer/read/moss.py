@@ -1,0 +1,49 @@
+"""MOSS records."""
+
+from packer.errors import InvalidRecord
+from packer.kinds import MOSS_FIELDS, MossConversation
+from packer.read.fields import Fields, plain_key
+
+KEYS = [field.key for field in MOSS_FIELDS]
+PLAIN_KEYS = [plain_key(key) for key in KEYS]
+
+
+def parse_moss(record: Fields) -> MossConversation:
+    instruction = record.text("metainstruction")
+    if instruction is None:
+        raise InvalidRecord("malformed", "meta_instruction is missing.")
+    chat = Fields(record.get("chat"), record.path("chat"))
+    for plain, key in chat.keys.items():
+        if not (plain.startswith("turn") and plain[4:].isdecimal()):
+            raise InvalidRecord("malformed", f"{chat.prefix}{key} is not a turn; turns are turn_1, turn_2 and so on.")
+    count = _count(record.get("numturns"), len(chat.keys))
+    turns = []
+    for number in range(1, count + 1):
+        turn = chat.get(f"turn{number}")
+        if turn is None:
+            raise InvalidRecord("malformed", f"{chat.prefix}turn_{number} is missing; the record has {count} turns.")
+        # Most turns have exactly the five fields.
+        texts = [turn.get(key) for key in KEYS] if type(turn) is dict and len(turn) == len(KEYS) else [None]
+        if set(map(type, texts)) != {str}:
+            texts = _texts(Fields(turn, chat.path(f"turn{number}")))
+        turns.append(texts)
+    return MossConversation(instruction, turns, len(chat.keys) - count)
+
+
+def _count(value: object, present: int) -> int:
+    if value is None:
+        return present
+    digits = str(value).strip().removesuffix(".0")
+    if not digits.isdecimal() or len(digits) > 9:
+        raise InvalidRecord("malformed", f"num_turns is {value!r}; it must be a whole number.")
+    return int(digits)
+
+
+def _texts(turn: Fields) -> list:
+    for plain, key in turn.keys.items():
+        if plain not in PLAIN_KEYS:
+            raise InvalidRecord("malformed", f"{turn.prefix}{key} is none of the fields {', '.join(KEYS)}.")
+    for key in ("Human", "MOSS"):
+        if turn.find(plain_key(key)) is None:
+            raise InvalidRecord("malformed", f"{turn.prefix}{key} is missing.")
+    return [turn.text(key) or "" for key in PLAIN_KEYS]

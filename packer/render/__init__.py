@@ -1,0 +1,1 @@
+"""Conversations to text, with the role and loss of every stretch."""

@@ -1,0 +1,1 @@
+"""The tokenize command and the tokens/ folder."""

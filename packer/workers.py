@@ -1,0 +1,108 @@
+"""Run one function over many tasks, in order: in this process, in a process pool or on Ray."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from packer.errors import PackerError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# One process a core is faster than the encoders' own threads on top of it.
+ONE_THREAD = {
+    "FASTOKENS_BPE_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+RUN_AGAIN = "Earlier output is whole. Run the same command again"
+
+
+def run_tasks(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None, ray: str | None = None
+) -> Generator[Result, None, None]:
+    """Close the generator to stop the workers. Only a few tasks are in flight, so `tasks` may be larger than memory."""
+    if ray is not None:
+        yield from _on_ray(function, tasks, ray)
+        return
+    tasks = iter(tasks)
+    first = list(islice(tasks, 2))
+    if workers == 1 or len(first) < 2:
+        yield from map(function, chain(first, tasks))
+    else:
+        yield from _in_pool(function, chain(first, tasks), workers)
+
+
+def _in_order(submit: Callable, wait: Callable, tasks: Iterable, in_flight: deque, window: int) -> Iterator:
+    for task in tasks:
+        in_flight.append(submit(task))
+        if len(in_flight) >= window:
+            yield wait(in_flight.popleft())
+    while in_flight:
+        yield wait(in_flight.popleft())
+
+
+def _in_pool(function: Callable, tasks: Iterable, workers: int | None) -> Iterator:
+    # Unlike multiprocessing, loky neither forks a threaded process nor imports the caller's script again.
+    import loky
+
+    workers = workers or loky.cpu_count()
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=ONE_THREAD)
+    try:
+        yield from _in_order(lambda task: pool.submit(function, task), loky.Future.result, tasks, deque(), 3 * workers)
+    except loky.BrokenProcessPool:
+        raise PackerError(
+            "a worker died, perhaps for lack of memory.", f"{RUN_AGAIN}, with fewer --workers if memory is short."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _start_worker(parent: int) -> None:
+    def die_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    threading.Thread(target=die_with_parent, daemon=True).start()
+
+
+def _on_ray(function: Callable, tasks: Iterable, address: str) -> Iterator:
+    try:
+        import ray
+    except ImportError:
+        raise PackerError("--ray needs Ray.", 'Install the extra: pip install ".[ray]" in a clone of packer.') from None
+
+    def wait(reference: Any) -> Any:
+        try:
+            return ray.get(reference)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            raise PackerError(f"Ray gave up on a task: {error}", f"{RUN_AGAIN}.") from None
+
+    connected = ray.is_initialized()
+    if not connected:
+        try:
+            ray.init(address, logging_level="error", log_to_driver=False, include_dashboard=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise PackerError(
+                f"cannot reach Ray at {address}: {error}", "Give the address that `ray start` printed, or `--ray local`."
+            ) from None
+    in_flight: deque = deque()
+    try:
+        remote = ray.remote(function).options(runtime_env={"env_vars": ONE_THREAD})
+        yield from _in_order(remote.remote, wait, tasks, in_flight, 3 * int(ray.cluster_resources().get("CPU", 1)))
+    finally:
+        for reference in in_flight:
+            ray.cancel(reference, force=True)
+        if not connected:
+            ray.shutdown()
