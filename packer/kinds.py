@@ -65,13 +65,41 @@ class Pretokenized:
 
 
 @dataclass(slots=True)
+class Draft:
+    """A sample as text. Its stretches cover its pieces end to end, and may be empty."""
+
+    pieces: list[str]  # each is encoded on its own
+    sizes: list[int]  # of each stretch, in characters
+    codes: list[int]
+    turn_ends: list[int]  # how many stretches there are up to the end of each answered turn
+    notes: list[tuple[int, Note]]  # each with the stretch that it is about
+    plain: list[int] = field(default_factory=list)  # the pieces in which a special token's spelling is text
+
+
+@dataclass(slots=True)
 class Sample:
     ids: np.ndarray
     ends: list[int]  # where each stretch ends, in tokens
     codes: list[int]
-    turn_ends: list[int]  # where each turn ends, in tokens
-    notes: list[Note]  # one entry for each time that it happened
+    turn_ends: list[int]  # as in a draft
+    notes: list[tuple[int, Note]]
     full_length: int  # before truncation
     turns_cut: int = 0
 
 
+@dataclass(frozen=True)
+class TokenizerFacts:
+    """All that packer needs to know of a tokenizer without loading it."""
+
+    templates: dict[str, str]  # chat templates by name
+    named_tokens: dict[str, str]  # bos_token and the like, which templates read
+    special: list[str]
+    added: list[str]  # the special ones too
+    bos: str  # what the tokenizer puts before a text, if anything
+    has_eom: bool  # whether MOSS's stop marker is one token
+    pad_id: int
+    hidden_size: int | None
+    has_offsets: bool
+    fast_refusal: str | None  # why the fast encoder cannot be used
+    composes: bool  # whether it normalizes text to NFC
+    warnings: list[str]

@@ -1,0 +1,84 @@
+"""Conversations to drafts, through the model's chat template."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+from packer.choices import SpecialText, TrainOn
+from packer.kinds import ASSISTANT, MARKUP, ROLES, SYSTEM, TOOL, TRAINED, Conversation, Draft, Json, Note, TokenizerFacts
+from packer.render.answers import Answer, Rendering
+from packer.render.marks import SPELLED
+from packer.render.sandbox import Sandbox
+from packer.render.spellings import any_of, split_around_spelled
+from packer.render.template import Template
+
+
+class ChatRenderer:
+    def __init__(
+        self, sandboxes: dict[str, Sandbox], facts: TokenizerFacts, train_on: TrainOn, special_text: SpecialText
+    ) -> None:
+        self.templates = {name: Template(sandbox, facts.special, facts.added) for name, sandbox in sandboxes.items()}
+        self.special = any_of(facts.special)
+        self.added = set(facts.added)
+        self.train_on = train_on
+        self.special_text = special_text
+
+    def draft(self, conversation: Conversation, count: int) -> tuple[Draft, dict[int, int]]:
+        """The first `count` messages, and how many stretches there are up to the end of each assistant message."""
+        tools = conversation.tools
+        template = self.templates.get("tool_use" if tools else "default") or self.templates["default"]
+        messages = template.dialect.adapt(conversation.messages[:count])
+        rendering, answers, notes = template.attribute(template.render(messages, tools), messages, tools)
+        text = rendering.text
+        sizes, codes, answer_ends = self._stretches(rendering, answers, conversation.muted)
+
+        for answer in {answer.message: answer for answer in answers}.values():
+            if answer.stop not in self.added:
+                notes.append((answer.end - 1, Note.no_stop_token))
+        if rendering.appended:
+            notes.append((len(text) - 1, Note.stop_token_added))
+        written = [(start, end) for start, end, _ in rendering.anchors]
+        pieces, plain = split_around_spelled(text, self.special, written)
+        if plain:
+            for start, end in written:
+                notes += [(start, Note.special_text)] * len(self.special.findall(text, start, end))
+        if self.special_text == "token":
+            pieces, plain = [text], []
+
+        ends = list(accumulate(sizes))
+        turn_ends = list(accumulate((answer_ends[turn[-1]] for turn in answers_by_turn(messages)), max))
+        notes = [(bisect_right(ends, position), note) for position, note in notes]
+        return Draft(pieces, sizes, codes, turn_ends, notes, plain), answer_ends
+
+    def _stretches(
+        self, rendering: Rendering, answers: list[Answer], muted: set[int]
+    ) -> tuple[list[int], list[int], dict[int, int]]:
+        spans = [(answer.start, answer.end, ASSISTANT, answer.message) for answer in answers]
+        for start, end, origin in rendering.anchors:
+            index, kind, _ = rendering.marked.origins[origin]
+            if kind != SPELLED and (role := ROLES.index(rendering.messages[index]["role"])) != ASSISTANT:
+                spans.append((start, end, role, index))
+        sizes, codes, answer_ends = [], [], {}
+        position, in_preamble = 0, True
+        for start, end, role, index in sorted(spans):
+            # The markup before the first question holds the template's own system text and the tools.
+            sizes += (start - position, end - start)
+            codes += (self._code(MARKUP, in_preamble), self._code(role, index in muted or role in (SYSTEM, TOOL)))
+            position, in_preamble = end, in_preamble and role == SYSTEM
+            if role == ASSISTANT:
+                answer_ends[index] = len(sizes)
+        return [*sizes, len(rendering.text) - position], [*codes, self._code(MARKUP, in_preamble)], answer_ends
+
+    def _code(self, role: int, is_context: bool) -> int:
+        trained = self.train_on == "all" or (not is_context and (role == ASSISTANT or self.train_on == "dialogue"))
+        return role | TRAINED * trained
+
+
+def answers_by_turn(messages: list[Json]) -> list[list[int]]:
+    """The assistant messages of each turn that has any."""
+    turns: list[list[int]] = [[]]
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            turns[-1].append(index)
+        elif message["role"] == "user" and turns[-1]:
+            turns.append([])
+    return [turn for turn in turns if turn]

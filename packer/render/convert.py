@@ -1,0 +1,68 @@
+"""MOSS records as messages, for a model's template, and messages as MOSS records."""
+
+import re
+from itertools import pairwise
+
+from packer.errors import InvalidRecord
+from packer.kinds import MOSS_FIELDS, Conversation, Json, MossConversation
+from packer.render.moss import body_of
+
+NONE = re.compile(r"(None\.?)?")
+COMMAND = re.compile(r"(\w+)\((.*)\)\.?", re.DOTALL)
+BETWEEN_COMMANDS = re.compile(r'(?:(?<="\))|(?<=^None)|(?<=, None))\s*,\s*(?=\w+\("|None\b)')
+
+
+def as_messages(record: MossConversation) -> Conversation:
+    messages = [{"role": "system", "content": record.instruction}] if record.instruction else []
+    for turn in record.turns:
+        human, thoughts, commands, results, reply = (
+            text[slice(*body_of(text, field)[:2])].strip() for text, field in zip(turn, MOSS_FIELDS, strict=True)
+        )
+        calls = [command for command in BETWEEN_COMMANDS.split(commands) if not NONE.fullmatch(command)]
+        answers: list[Json] = []
+        if calls:
+            answers.append({"role": "assistant", "content": "", "tool_calls": [_call(call) for call in calls]})
+        if not NONE.fullmatch(results):
+            answers += [{"role": "tool", "content": result} for result in _one_a_call(results, calls)]
+        answers.append({"role": "assistant", "content": reply})
+        if not NONE.fullmatch(thoughts):
+            answers[0 if calls else -1]["reasoning_content"] = thoughts
+        messages += [{"role": "user", "content": human}, *answers]
+    return Conversation(messages)
+
+
+def as_moss(conversation: Conversation) -> MossConversation:
+    messages = conversation.messages
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    rest = messages[has_system:]
+    alternates = [message["role"] for message in rest] == ["user", "assistant"] * (len(rest) // 2)
+    if not alternates or conversation.tools or conversation.muted or any("tool_calls" in message for message in rest):
+        raise InvalidRecord(
+            "not_rendered",
+            "MOSS markup holds a system message and pairs of question and answer; it has no place for the record's "
+            "tools, weights or other messages.",
+            "Use --chat-template model",
+        )
+    turns = []
+    for user, answer in zip(rest[::2], rest[1::2], strict=True):
+        bodies = (user["content"], answer.get("reasoning_content") or "None", "None", "None", answer["content"])
+        turns.append([f"{f.header} {body}{f.marker}\n" for f, body in zip(MOSS_FIELDS, bodies, strict=True)])
+    return MossConversation(messages[0]["content"].removesuffix("\n") + "\n" if has_system else "", turns)
+
+
+def _call(command: str) -> Json:
+    match = COMMAND.fullmatch(command)
+    name, text = match.groups() if match else ("command", command)
+    if len(text) > 1 and text[0] == text[-1] == '"':
+        text = text[1:-1]
+    return {"type": "function", "function": {"name": name, "arguments": {"text": text}}}
+
+
+def _one_a_call(results: str, calls: list[str]) -> list[str]:
+    """Each result starts by echoing its command. Where they do not, they stay one message."""
+    starts = [0]
+    for call in calls[1:]:
+        starts.append(results.find(f"{call} =>", starts[-1] + 1))
+        if starts[-1] < 0:
+            return [results]
+    return [results[start:end].strip() for start, end in pairwise([*starts, len(results)])]

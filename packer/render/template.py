@@ -1,0 +1,120 @@
+"""One chat template: render messages, and attribute the text to them or refuse."""
+
+import json
+import re
+
+from packer.errors import InvalidRecord
+from packer.kinds import Json, Note
+from packer.render.answers import Answer, AnswerFinder, Rendering, Uncertain
+from packer.render.dialect import learn_dialect
+from packer.render.marks import NAME, REASONING, SPELLED, TEXT, Anchor, Marked, Origin
+from packer.render.markup import Markup
+from packer.render.sandbox import Sandbox, TemplateRefused
+from packer.render.spellings import any_of
+
+ANOTHER = "Name another template with --chat-template FILE"
+WITH_TOOLS = (
+    "Name a template that renders it with --chat-template FILE, or a model that has one, such as "
+    "--tokenizer Qwen/Qwen3-0.6B"
+)
+
+
+class Template:
+    def __init__(self, sandbox: Sandbox, special: list[str], added: list[str]) -> None:
+        self.sandbox = sandbox
+        self.dialect = learn_dialect(sandbox)
+        self.finder = AnswerFinder(sandbox, self.dialect, Markup(added))
+        stops = self.finder.after_text.markers + self.finder.after_call.markers
+        self.spelled = any_of(special + stops)
+        words = {constant.strip() for constant in sandbox.constants}
+        tags = any_of(word for word in words - set(stops) if re.fullmatch(r"[<\[/]\S{2,40}", word))
+        self.cuts = [{}, {"assistant": tags}, dict.fromkeys(("system", "user", "assistant", "tool"), tags)]
+
+    def render(self, messages: list[Json], tools: list[Json] | None) -> str:
+        """`messages` have been through `dialect.adapt`."""
+        try:
+            return self.sandbox.render(self.dialect.shape(messages), tools)
+        except TemplateRefused as error:
+            has_tools = tools or any("tool_calls" in message for message in messages)
+            raise self._invalid(f"refuses the record ({error})", WITH_TOOLS if has_tools else ANOTHER) from None
+
+    def attribute(
+        self, text: str, messages: list[Json], tools: list[Json] | None
+    ) -> tuple[Rendering, list[Answer], list[tuple[int, Note]]]:
+        """The rendering with its anchors, the answers in it, and notes by position in the text."""
+        rendering = self._anchor(text, messages, tools)
+        reasoning_dropped = self._require_whole(rendering, tools)
+        try:
+            answers = self.finder.answers(rendering)
+        except (Uncertain, TemplateRefused):
+            raise self._invalid("shows no header before one of the answers, so its start is unknown", ANOTHER) from None
+        starts = {answer.message: answer.start for answer in answers}
+        notes = [(starts[message], Note.reasoning_dropped) for message in sorted(reasoning_dropped)]
+        for start, end, origin in rendering.anchors:
+            written = rendering.marked.origins[origin].text
+            if text[start:end] != written and text[start:end] not in _escaped(written):
+                notes.append((start, Note.text_changed))
+        return rendering, answers, notes
+
+    def _anchor(self, text: str, messages: list[Json], tools: list[Json] | None) -> Rendering:
+        for cut_at in self.cuts:
+            marked = Marked(messages, tools, text, self.spelled, cut_at)
+            try:
+                read = marked.read(self.sandbox.render(self.dialect.shape(marked.messages), marked.tools))
+            except TemplateRefused:
+                continue
+            if read and read[0] == text:
+                return Rendering(text, messages, marked, self._without_echoes(read[1], marked.origins, messages))
+        raise self._invalid("rewrites the record's text, so that it cannot be traced to its messages", ANOTHER)
+
+    def _without_echoes(self, anchors: list[Anchor], origins: list[Origin], messages: list[Json]) -> list[Anchor]:
+        """A call's name, repeated in the header of its result, is markup. An answer that is repeated has no one place."""
+        kept: list[Anchor] = []
+        seen = set()
+        for anchor in anchors:
+            message, kind, _ = origins[anchor.origin]
+            if anchor.origin in seen and kind == NAME:
+                continue
+            if anchor.origin in seen and kind != SPELLED and messages[message]["role"] == "assistant":
+                raise self._invalid(f"renders the text of messages[{message}] twice", ANOTHER)
+            seen.add(anchor.origin)
+            kept.append(anchor)
+        return kept
+
+    def _require_whole(self, rendering: Rendering, tools: list[Json] | None) -> set[int]:
+        """Raise if the template dropped anything but earlier reasoning; return the messages that lost that."""
+        messages, dialect = rendering.messages, self.dialect
+        shown = {anchor.origin for anchor in rendering.anchors}
+        reasoning_dropped = set()
+        for number, (index, kind, _) in enumerate(rendering.marked.origins):
+            if kind == SPELLED or (number in shown and (kind != NAME or dialect.arguments)):
+                continue
+            message = messages[index]
+            if kind == NAME:
+                raise self._invalid(f"drops a tool call of messages[{index}]", WITH_TOOLS)
+            # Text beside a call is reasoning to a template that shows it in the last turn only.
+            is_reasoning = kind == REASONING or (kind == TEXT and "tool_calls" in message and dialect.shows_call_text)
+            if not is_reasoning:
+                way_out = WITH_TOOLS if message["role"] == "tool" or "tool_calls" in message else ANOTHER
+                raise self._invalid(f"drops the text of messages[{index}], of role {message['role']}", way_out)
+            if index == len(messages) - 1 or (message.get(REASONING) and not dialect.reasoning_key):
+                raise self._invalid(f"drops the reasoning of messages[{index}]", WITH_TOOLS)
+            reasoning_dropped.add(index)
+        if tools:
+            edges = [0, *(edge for anchor in rendering.anchors for edge in anchor[:2]), len(rendering.text)]
+            markup = "".join(rendering.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+            if not dialect.shows_tools or not all(self._is_named(tool, markup) for tool in tools):
+                raise self._invalid("drops the record's tools", WITH_TOOLS)
+        return reasoning_dropped
+
+    def _is_named(self, tool: Json, markup: str) -> bool:
+        function = tool.get("function")
+        name = str((function if isinstance(function, dict) else tool).get("name", ""))
+        return any(form in markup for form in (name, *_escaped(name)))
+
+    def _invalid(self, what: str, way_out: str) -> InvalidRecord:
+        return InvalidRecord("not_rendered", f"the chat template of {self.sandbox.name} {what}.", way_out)
+
+
+def _escaped(text: str) -> list[str]:
+    return [json.dumps(text, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True)]
