@@ -1,0 +1,38 @@
+"""The shape of a plan, and sums over flat arrays.
+
+While a plan is made, an *item* is what moves as one: a sample, or a group. A *part* is the items of one rank in one
+step; `parts[item]` is `step * dp + rank`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which samples make up each row of each rank."""
+
+    samples: np.ndarray
+    """Sample ids: rank 0's rows in order, then rank 1's, and so on."""
+    row_sizes: np.ndarray
+    """Shape (dp, rows): the number of samples in each row."""
+    row_steps: np.ndarray
+    """Shape (rows,): the step of each row, the same on every rank."""
+    dropped: dict[str, np.ndarray]
+    """The ids of the samples left out, by reason: "last" or "incomplete_group". No entry is empty."""
+
+
+def sums_by(labels: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """The sum of the values under each of `count` labels. np.bincount would round them to floats."""
+    sums = np.zeros(count, np.int64)
+    np.add.at(sums, labels, values)
+    return sums
+
+
+def places_in(labels: np.ndarray) -> np.ndarray:
+    """For each entry, how many earlier entries have the same label."""
+    counts = np.bincount(labels)
+    places = np.empty(len(labels), np.int64)
+    places[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    return places

@@ -1,0 +1,81 @@
+"""Balanced partitions for RL trainers, by the same code that splits a step."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from packer.plan.layout import sums_by
+from packer.plan.measures import MAX_TOTAL_COST
+from packer.plan.starts import karmarkar_karp, longest_first
+from packer.plan.swaps import Cap, level
+
+
+def get_seqlen_balanced_partitions(seqlen_list: Iterable[Any], k_partitions: int, equal_size: bool) -> list[list[int]]:
+    """Split the indices of `seqlen_list` into `k_partitions` sorted, non-empty lists whose lengths add up evenly.
+
+    A drop-in for the function of this name in verl, slime and MindSpeed-RL. The heaviest part is never heavier than
+    that of Karmarkar-Karp or of longest-first greedy. With `equal_size`, the sizes of the parts differ by at most one.
+    Raises ValueError unless the lengths are whole numbers of at least 0, and at least `k_partitions` in number.
+    """
+    lengths = whole_numbers("seqlen_list", seqlen_list)
+    count = positive_int("k_partitions", k_partitions)
+    if count > len(lengths):
+        raise ValueError(f"k_partitions is {count}, but seqlen_list has {len(lengths)} lengths; no part may be empty.")
+    parts = _split(lengths, count, bool(equal_size))
+    order = np.argsort(parts.astype(np.min_scalar_type(count)), kind="stable").tolist()
+    ends = np.bincount(parts).cumsum().tolist()
+    return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _split(lengths: np.ndarray, count: int, equal_size: bool) -> np.ndarray:
+    real = len(lengths)
+    room, cap = None, None
+    if equal_size:
+        # Blanks make the sizes equal; with at most one blank in a part, the real sizes differ by at most one.
+        room = -(-real // count)
+        lengths = np.append(lengths, np.zeros(room * count - real, np.int64))
+        cap = Cap((np.arange(len(lengths)) >= real).astype(np.int64), 1) if real % count else None
+    costs = lengths.tolist()
+
+    def heaviest(parts: np.ndarray) -> int:
+        return int(sums_by(parts, lengths, count).max())
+
+    parts = level(lengths, np.array(longest_first(costs, count, room)), 1, count, room, cap)
+    if heaviest(parts) > _lightest_possible(lengths, count, room):
+        start = np.array(karmarkar_karp(costs, count, equal_size))
+        parts = min(parts, level(lengths, start, 1, count, room, cap), key=heaviest)
+    return parts[:real]
+
+
+def _lightest_possible(lengths: np.ndarray, count: int, room: int | None) -> int:
+    """A lower bound on the heaviest part: the mean, or the longest item with the shortest company."""
+    grain = max(1, int(np.gcd.reduce(lengths)))
+    company = int(np.partition(lengths, room - 1)[: room - 1].sum()) if room else 0
+    return max(-(-int(lengths.sum()) // (count * grain)) * grain, int(lengths.max()) + company)
+
+
+def whole_numbers(name: str, values: Iterable[Any]) -> np.ndarray:
+    """A flat int64 array from a list, an array or a tensor of whole numbers that are at least 0."""
+    try:
+        array = np.array(values.tolist() if hasattr(values, "tolist") else list(values))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a flat sequence of whole numbers.") from error
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must be a flat sequence of whole numbers.")
+    if (wrong := np.flatnonzero(~(array >= 0) | (array != np.floor(array)))).size:
+        raise ValueError(f"{name}[{wrong[0]}] is {array[wrong[0]]}; it must be a whole number of at least 0.")
+    if array.sum(dtype=float) > MAX_TOTAL_COST:
+        raise ValueError(f"{name} adds up to more than 2**61.")
+    return array.astype(np.int64)
+
+
+def positive_int(name: str, value: SupportsIndex) -> int:
+    """A plain int from any kind of integer that is at least 1."""
+    try:
+        if operator.index(value) >= 1:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1.")

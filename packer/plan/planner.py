@@ -1,0 +1,122 @@
+"""From the lengths of the samples to a plan."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from packer.errors import PackerError
+from packer.plan.batching import batch_items
+from packer.plan.cutting import cut_parts
+from packer.plan.items import Groups, Items, gather_items
+from packer.plan.layout import Plan, sums_by
+from packer.plan.packing import pack_rows, rows_to_parts
+from packer.plan.settings import Settings
+from packer.plan.swaps import Board, Cap, level
+from packer.plan.totals import assign_ranks
+
+__all__ = ["Groups", "Plan", "make_plan"]
+
+
+def make_plan(lengths: np.ndarray, settings: Settings, groups: Groups | None, describe: Callable[[int], str]) -> Plan:
+    """Put every sample into a row, a rank and a step. `describe` names a sample in an error."""
+    lengths = np.asarray(lengths, np.int64)
+    if not len(lengths):
+        raise PackerError("There are no samples to balance.", "Run `packer tokenize` on data that has some.")
+    items, incomplete = gather_items(lengths, settings, groups)
+    noun = "samples" if groups is None else "groups"
+    _require_fit(items, settings.max_tokens, describe)
+    if len(items) < settings.dp:
+        raise PackerError(
+            f"{settings.dp} ranks need at least as many {noun}, and the data has {len(items)}.",
+            f"Pass --dp {len(items)} or less, or add data.",
+        )
+    random = np.random.default_rng(settings.seed)
+    shuffled = items[random.permutation(len(items))]
+    if settings.batch_size is None:
+        kept, parts = _packed(shuffled, settings, random, noun)
+    else:
+        kept, parts = _batched(shuffled, settings, settings.batch_size, noun)
+    last = np.setdiff1d(items.samples, kept.samples, assume_unique=True) if len(kept) < len(items) else incomplete[:0]
+    dropped = {"last": np.sort(last), "incomplete_group": incomplete}
+    return _lay_out(kept, parts, settings, {reason: ids for reason, ids in dropped.items() if len(ids)})
+
+
+def _require_fit(items: Items, max_tokens: int | None, describe: Callable[[int], str]) -> None:
+    lengths = items.sample_lengths
+    if max_tokens is not None and (over := np.flatnonzero(lengths > max_tokens)).size:
+        raise PackerError(
+            f"{describe(int(items.samples[over[0]]))} has {lengths[over[0]]:,} tokens, more than --max-tokens "
+            f"{max_tokens}, and a sample is never split. Samples that long: {len(over):,}.",
+            f"Raise --max-tokens to {lengths.max()}, or tokenize again with --max-length {max_tokens}.",
+        )
+
+
+def _batched(items: Items, settings: Settings, batch_size: int, noun: str) -> tuple[Items, np.ndarray]:
+    dp, room = settings.dp, batch_size // int(items.sizes[0])
+    if settings.drop_last:
+        if len(items) < dp * room:
+            raise PackerError(
+                f"--drop-last leaves nothing: a full step takes {dp * room:,} {noun}, and the data has {len(items):,}.",
+                "Leave out --drop-last, or pass a smaller --batch-size or --dp.",
+            )
+        items = items[: len(items) - len(items) % (dp * room)]
+    parts = batch_items(items, min(room, len(items)), settings)
+    if parts is None:
+        other = "a larger --batch-size" if room == 1 else "a larger --max-tokens"
+        drop = f"--drop-last to leave out {len(items) % (dp * room):,} {noun}, " if len(items) > dp * room else ""
+        raise PackerError(
+            f"{len(items):,} {noun} cannot give {dp} ranks the same number of rows with none empty.",
+            f"Pass {drop}{other}, or a --dp that divides {len(items)}.",
+        )
+    return items, parts
+
+
+def _packed(items: Items, settings: Settings, random: np.random.Generator, noun: str) -> tuple[Items, np.ndarray]:
+    assert settings.max_tokens is not None
+    dp, max_tokens = settings.dp, min(settings.max_tokens, int(items.lengths.sum()))
+    rows = pack_rows(items.lengths, max_tokens, 1 if settings.drop_last else dp)
+    if rows is None:
+        raise PackerError(
+            f"{len(items):,} {noun} cannot give {dp} ranks the same number of rows with none empty: "
+            f"too few of them can share a row of {max_tokens:,} tokens.",
+            f"Pass --drop-last, a larger --max-tokens, or a --dp that divides {len(items)}.",
+        )
+    count = int(rows.max()) + 1
+    if count < dp:
+        raise PackerError(
+            f"--drop-last leaves nothing: a full step takes {dp} rows, and the data fills {count}.",
+            "Leave out --drop-last, or pass a smaller --max-tokens or --dp.",
+        )
+    if count % dp:
+        emptiest = np.argsort(sums_by(rows, items.lengths, count), kind="stable")[: count % dp]
+        kept = np.flatnonzero(~np.isin(rows, emptiest))
+        items, rows, count = items[kept], np.unique(rows[kept], return_inverse=True)[1], count - count % dp
+
+    parts = rows_to_parts(rows, items.costs, dp, random)
+    # By tokens, the ceiling is the cap; by flops, a swap has to mind both.
+    cap = None if settings.cost == "tokens" else Cap(items.lengths, max_tokens)
+    ceilings = None
+    if settings.method == "best":
+        parts = level(items.costs, parts, count // dp, dp, None, cap)
+        heaviest = sums_by(parts, items.costs, count).reshape(-1, dp).max(axis=1)
+        ceilings = heaviest if cap else np.minimum(max_tokens, heaviest + heaviest // 100 + 1)
+    return items, assign_ranks(Board(items.costs, parts, count, None, cap), dp, ceilings)
+
+
+def _lay_out(items: Items, parts: np.ndarray, settings: Settings, dropped: dict[str, np.ndarray]) -> Plan:
+    parts = np.repeat(parts, items.sizes)
+    steps, ranks = np.divmod(parts, settings.dp)
+    cuts = np.zeros_like(parts)
+    if settings.batch_size is not None and settings.max_tokens is not None:
+        found = cut_parts(items.sample_lengths, parts, settings.dp, settings.max_tokens)
+        assert found is not None, "batch_items has checked the only steps that can fail"
+        cuts = found
+    counts = np.zeros(int(steps.max()) + 1, np.int64)
+    np.maximum.at(counts, steps, cuts + 1)
+    rows = ranks * counts.sum() + (counts.cumsum() - counts)[steps] + cuts
+    return Plan(
+        samples=items.samples[np.argsort(rows, kind="stable")],
+        row_sizes=np.bincount(rows).reshape(settings.dp, -1),
+        row_steps=np.repeat(np.arange(len(counts)), counts),
+        dropped=dropped,
+    )

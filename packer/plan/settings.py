@@ -1,0 +1,32 @@
+"""What the user asks of a plan."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from packer.choices import Cost, Method
+from packer.errors import UsageError, require_at_least, require_choice
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of `packer balance` that shape a plan."""
+
+    dp: int
+    batch_size: int | None
+    max_tokens: int | None
+    cost: Cost
+    hidden_size: int
+    method: Method
+    seed: int
+    drop_last: bool
+    drop_incomplete: bool
+
+    def __post_init__(self) -> None:
+        require_at_least(
+            1, dp=self.dp, batch_size=self.batch_size, max_tokens=self.max_tokens, hidden_size=self.hidden_size
+        )
+        require_at_least(0, seed=self.seed)
+        require_choice("--cost", self.cost, get_args(Cost))
+        require_choice("--method", self.method, get_args(Method))
+        if self.batch_size is None and self.max_tokens is None:
+            raise UsageError("Nothing limits the size of a step.", "Pass --batch-size, --max-tokens or both.")

@@ -1,0 +1,60 @@
+"""Both caps: rearrange a tail in which some rank would need more rows than another has samples."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from packer.plan.cutting import cut_parts
+from packer.plan.items import Items
+from packer.plan.layout import sums_by
+from packer.plan.search import bundles
+from packer.plan.swaps import Cap, level
+
+
+def can_cut(items: Items, parts: np.ndarray, dp: int, max_tokens: int) -> bool:
+    """Whether the steps that these items make up can be cut into rows."""
+    sample_parts = np.repeat(parts - parts.min(), items.sizes)
+    return cut_parts(items.sample_lengths, sample_parts, dp, max_tokens) is not None
+
+
+def crowded_step(items: Items, tail: int, dp: int, room: int, max_tokens: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Items for a last step that leaves a multiple of `dp` to the others, and the rank of each; None if none is found.
+
+    Ranks with equally many items can always be cut. The few items over are made to share rows with others, and the
+    shortest are best at that. They come from the last `tail` items if possible, so that the shuffle stands.
+    """
+    # As even a share of the tail as the bundles allow; a smaller last step has room for larger bundles.
+    least = max(1, tail // dp - room) if tail > room * dp else tail // dp
+    most = min(room - 1, max(least, tail // dp // 2)) if tail > room * dp else least
+    for pool in np.arange(len(items) - tail, len(items)), np.arange(len(items)):
+        shortest = pool[np.argsort(items.lengths[pool], kind="stable")]
+        for each in sorted({least, most}, reverse=True):
+            for chosen, bundle_of in _bundled(items, shortest, each, dp, room, max_tokens):
+                step = items[chosen]
+                ranks = np.arange(each * dp) % dp
+                sizes = Cap(np.bincount(bundle_of), room)
+                even = level(sums_by(bundle_of, step.costs, each * dp), ranks, 1, dp, each, sizes)
+                for candidate in even, ranks:
+                    if can_cut(step, candidate[bundle_of], dp, max_tokens):
+                        return chosen, candidate[bundle_of]
+    return None
+
+
+def _bundled(
+    items: Items, shortest: np.ndarray, each: int, dp: int, room: int, max_tokens: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Choices of items that make `each * dp` bundles, most of one item, and the bundle of each item."""
+    over = len(items) % dp
+    size = int(items.sizes[0])
+    # In a group's place a bundle gets as many rows as the group has samples, and what the rank's other groups spare.
+    tokens = max_tokens * size * (each if size > 1 else 1)
+    for shared in bundles(items.lengths[shortest[: 2 * over]].tolist(), over, tokens, room - each + 1):
+        count = max(shared) + 1
+        latest = np.sort(shortest[len(shared) :])[::-1][: each * dp - count]
+        # Bundle b goes to rank b % dp, so the crowded ranks come first and get the shortest of the rest.
+        places = np.arange(count, each * dp)
+        others = latest[np.argsort(items.lengths[latest], kind="stable")]
+        yield (
+            np.concatenate([shortest[: len(shared)], others]),
+            np.concatenate([shared, places[np.argsort(places % dp, kind="stable")]]),
+        )

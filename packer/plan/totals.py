@@ -1,0 +1,110 @@
+"""Even out the ranks' totals over all steps."""
+
+import numpy as np
+
+from packer.plan.swaps import Board, nearest, opponents
+
+_ROUNDS = 400
+_PATIENCE = 24
+# Pairs of parts looked at in one round.
+_TRIALS = 2048
+
+
+def seat(loads: np.ndarray) -> np.ndarray:
+    """Which part each rank runs in each step. The most uneven steps go first, heaviest part to lightest rank."""
+    steps, dp = loads.shape
+    heavy_first = np.argsort(-loads, axis=1, kind="stable") + np.arange(steps)[:, None] * dp
+    sorted_loads = loads.ravel()[heavy_first]
+    ranges = np.ptp(loads, axis=1)
+    seats = heavy_first.copy()
+    totals = np.zeros(dp, np.int64)
+    for step in np.argsort(-ranges, kind="stable")[: np.count_nonzero(ranges)].tolist():
+        ranks = totals.argsort(kind="stable")
+        seats[step][ranks] = heavy_first[step]
+        totals[ranks] += sorted_loads[step]
+    return seats
+
+
+def even_totals(board: Board, seats: np.ndarray, ceilings: np.ndarray) -> int:
+    """Bring the totals together, in place, with no part rising over its step's ceiling. Returns the spread left."""
+    steps, dp = seats.shape
+    random = np.random.default_rng(0)
+    totals = board.loads[seats].sum(axis=0)
+    closest, stalled = np.inf, 0
+    for turn in range(_ROUNDS):
+        if np.ptp(totals) <= 1 or stalled == _PATIENCE:
+            break
+        order = np.argsort(-totals, kind="stable")
+        heavy, light = (order[places] for places in opponents(dp, turn // 2 % min(dp - 1, 8)))
+        gaps = totals[heavy] - totals[light]
+        some = random.choice(steps, min(steps, max(16, _TRIALS // dp)), replace=False)
+        if turn % 2:
+            moved = _trade_items(board, seats[some][:, heavy].T, seats[some][:, light].T, ceilings[some], gaps)
+        else:
+            moved = _trade_parts(board.loads, seats, some, heavy, light, gaps)
+        totals[heavy] -= moved
+        totals[light] += moved
+        distance = np.abs(totals - totals.sum() // dp).sum()
+        closest, stalled = (distance, 0) if distance < closest else (closest, stalled + 1)
+    return int(np.ptp(totals))
+
+
+def _trade_parts(
+    loads: np.ndarray, seats: np.ndarray, some: np.ndarray, heavy: np.ndarray, light: np.ndarray, gaps: np.ndarray
+) -> np.ndarray:
+    """Let each pair of ranks change seats in up to two of `some` steps. Returns the cost that each pair moved."""
+    differences = (loads[seats[some][:, heavy]] - loads[seats[some][:, light]]).T
+    half = (len(some) + 1) // 2
+    # One step from each half; the zeros that pad a half stand for no step.
+    options = np.zeros((len(gaps), 2, half + 1), np.int64)
+    options[:, 0, :half], options[:, 1, : len(some) - half] = differences[:, :half], differences[:, half:]
+    i, j = nearest(2 * options[:, 0], gaps[:, None] - 2 * options[:, 1])
+    moved = options[np.arange(len(gaps)), 0, i] + options[np.arange(len(gaps)), 1, j]
+    # A trade that only mirrors the gap is taken too: it opens other trades.
+    useful = (moved >= 0) & (moved <= gaps)
+    for picked, real in (i, i < half), (half + j, half + j < len(some)):
+        pairs = useful & real
+        ours, theirs = (some[picked[pairs]], heavy[pairs]), (some[picked[pairs]], light[pairs])
+        seats[ours], seats[theirs] = seats[theirs], seats[ours]
+    return moved * useful
+
+
+def _trade_items(
+    board: Board, givers: np.ndarray, takers: np.ndarray, ceilings: np.ndarray, gaps: np.ndarray
+) -> np.ndarray:
+    """Swap items in the steps (columns) of each pair of ranks (lines). Returns the cost that each pair moved."""
+    most = np.minimum(gaps[:, None], ceilings - board.loads[takers])
+    swaps = board.find(givers.ravel(), takers.ravel(), most.ravel())
+    moved = swaps.moved.reshape(most.shape)
+    # As many swaps as stay within half the gap, or else the one that comes closest to it.
+    chosen = (moved > 0) & (2 * moved.cumsum(axis=1) <= gaps[:, None])
+    closest = np.where(moved > 0, np.abs(2 * moved - gaps[:, None]), gaps[:, None] + 1).argmin(axis=1)
+    alone = np.flatnonzero(~chosen.any(axis=1))
+    chosen[alone, closest[alone]] = moved[alone, closest[alone]] > 0
+    board.apply(swaps, chosen.ravel())
+    return (moved * chosen).sum(axis=1)
+
+
+def assign_ranks(board: Board, dp: int, ceilings: np.ndarray | None) -> np.ndarray:
+    """The part of each item, once the parts of every step are seated so that the totals are even.
+
+    With `ceilings`, items are swapped too. A step's heaviest part then rises only if that brings the totals to
+    within one of each other, and never over the step's ceiling. A ceiling of 0 keeps a step's parts as they are.
+    """
+    loads = board.loads.reshape(-1, dp)
+    seats = seat(loads)
+    if ceilings is None:
+        return _seated(board, seats)
+    left = even_totals(board, seats, np.minimum(ceilings, loads.max(axis=1)))
+    parts = _seated(board, seats)
+    rise = 1
+    while left > 1 and rise < 4 * left and (ceilings > loads.max(axis=1)).any():
+        left = even_totals(board, seats, np.minimum(ceilings, loads.max(axis=1) + rise))
+        if left <= 1:
+            return _seated(board, seats)
+        rise *= 4
+    return parts
+
+
+def _seated(board: Board, seats: np.ndarray) -> np.ndarray:
+    return np.argsort(seats.ravel(), kind="stable")[board.parts()]
