@@ -1,5 +1,6 @@
 """The data types that the stages share."""
 
+import os
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Json = dict[str, Any]
+PathLike = str | os.PathLike[str]
 
 # A stretch is a run of text or tokens with one code: its role, plus TRAINED if it has loss.
 MARKUP, SYSTEM, USER, ASSISTANT, TOOL, UNKNOWN = range(6)
@@ -102,4 +104,3 @@ class TokenizerFacts:
     has_offsets: bool
     fast_refusal: str | None  # why the fast encoder cannot be used
     composes: bool  # whether it normalizes text to NFC
-    warnings: list[str]

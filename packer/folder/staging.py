@@ -40,6 +40,10 @@ class Stage:
     def scratch(self) -> Path:
         return self.work / self.job / "scratch"
 
+    def anywhere(self) -> "Stage":
+        """For a worker, whose current folder may be another."""
+        return Stage(self.root.absolute(), self.work.absolute(), self.job)
+
     def publish(self) -> None:
         """Move everything in `new` to the root, in place of what packer wrote there before."""
         names = sorted(path.name for path in self.new.iterdir())

@@ -45,6 +45,14 @@ def find_sources(data: Sequence[str], scratch: Path, out: Path | None) -> tuple[
     return sources, []
 
 
+def plain_size(sources: list[Source]) -> int | None:
+    """How many bytes the records have, if the files' sizes are likely to tell. Only for a progress bar."""
+    paths = [Path(source.path or ".") for source in sources]
+    if any(path.suffix.lower() in (".gz", ".zst", ".parquet") or not path.is_file() for path in paths):
+        return None
+    return sum(path.stat().st_size for path in paths)
+
+
 def _walk(folder: str, out: Path | None, passed_over: list[str]) -> list[str]:
     path = Path(folder)
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):

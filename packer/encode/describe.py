@@ -1,0 +1,89 @@
+"""Load a tokenizer with transformers, and write down what packer needs of it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from packer.encode.reference import PROBES, load_with_transformers
+from packer.encode.vocabulary import FACTS, write_pieces
+from packer.kinds import Json, TokenizerFacts
+
+# Steps that keep every character, so that a running sum of the tokens' lengths gives their offsets.
+KEEPING = {"Sequence", "NFC", "ByteLevel", "Split", "Digits", "Metaspace", "Prepend", "Replace"}
+
+
+def describe_tokenizer(name: str, trust_remote_code: bool, folder: Path) -> None:
+    tokenizer = load_with_transformers(name, trust_remote_code)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    expected = [tokenizer.encode(probe, add_special_tokens=False) for probe in PROBES]
+    has_offsets = backend is not None and _ids(backend) == expected and not tokenizer.split_special_tokens
+    pipeline = {}
+    if has_offsets:
+        tokenizer.save_pretrained(folder, save_jinja_files=False)
+        pipeline = json.loads((folder / "tokenizer.json").read_bytes())
+
+    added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    write_pieces(folder, tokenizer.get_vocab(), added, lambda text: tokenizer.encode(text, add_special_tokens=False))
+    templates = tokenizer.chat_template or {}
+    opening = tokenizer.encode("a")[0]
+    has_bos = opening in added and opening != tokenizer.encode("a", add_special_tokens=False)[0]
+    pad_ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    eom = tokenizer.get_vocab().get("<eom>")
+    facts = TokenizerFacts(
+        templates=templates if isinstance(templates, dict) else {"default": templates},
+        named_tokens=dict(sorted(tokenizer.special_tokens_map.items())),
+        special=sorted({*special, *tokenizer.all_special_tokens}),
+        added=sorted(added.values()),
+        bos=added[opening] if has_bos else "",
+        has_eom=eom is not None and eom in tokenizer.encode("a<eom>\n", add_special_tokens=False),
+        pad_id=next(number for number in pad_ids if number is not None),
+        hidden_size=_hidden_size(name),
+        has_offsets=has_offsets,
+        fast_refusal=_fast_refusal(pipeline) if has_offsets else "the tokenizer is written in Python",
+        composes=any(step["type"] == "NFC" for step in _steps(pipeline.get("normalizer"))),
+    )
+    (folder / FACTS).write_text(json.dumps(asdict(facts)))
+
+
+def _ids(backend: Any) -> list[list[int]]:
+    return [backend.encode(probe, add_special_tokens=False).ids for probe in PROBES]
+
+
+def _steps(step: Json | None) -> Iterator[Json]:
+    if step:
+        yield step
+        for inner in step.get("normalizers", []) + step.get("pretokenizers", []):
+            yield from _steps(inner)
+
+
+def _fast_refusal(pipeline: Json) -> str | None:
+    if pipeline["model"].get("type") != "BPE":
+        return f"the tokenizer is a {pipeline['model'].get('type')} model"
+    adds = False
+    for step in (*_steps(pipeline["normalizer"]), *_steps(pipeline["pre_tokenizer"])):
+        replaces_text = step["type"] == "Replace" and (step["pattern"], step["content"]) != ({"String": " "}, "▁")
+        removes_text = step.get("behavior") == "Removed" and not step.get("invert")
+        if step["type"] not in KEEPING or replaces_text or removes_text:
+            return f"the tokenizer's {step['type']} step changes text"
+        adds |= step["type"] == "Prepend" or step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
+    # A sum shows that characters were added or dropped, but not both.
+    if adds and any(token["lstrip"] or token["rstrip"] for token in pipeline["added_tokens"]):
+        return "the tokenizer both adds and strips spaces"
+    return None
+
+
+def _hidden_size(name: str) -> int | None:
+    from transformers.utils import cached_file
+
+    try:
+        config = json.loads(Path(cached_file(name, "config.json")).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return None
+    for part in (config.get("text_config") or {}, config):
+        for key in ("hidden_size", "n_embd", "d_model"):
+            if isinstance(part.get(key), int):
+                return part[key]
+    return None

@@ -1,0 +1,102 @@
+"""Encode many texts with the fast encoder, under the eye of the reference."""
+
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packer.encode.reference import PROBES, Reference, Tokens
+from packer.encode.vocabulary import Vocabulary
+from packer.folder.arrow import offsets_of
+
+CHECKED_SHARE = 1 / 400  # the reference is some 40 times slower, so this adds a tenth to the cost of encoding
+CHECKED_AT_LEAST = 2000  # characters
+CACHE_BYTES = 8 << 20
+
+
+class FastEncoderFailed(Exception):
+    """It cannot be trusted with this tokenizer, so the whole run is done again with the reference."""
+
+
+class Encoded(NamedTuple):
+    tokens: Tokens  # of all the texts end to end
+    offsets: np.ndarray  # where each text starts, in tokens
+    changed: list[int]  # the texts that their tokens do not spell
+
+
+class Encoder:
+    def __init__(self, folder: Path, name: str, trust_remote_code: bool, fast: bool) -> None:
+        self.vocabulary = Vocabulary(folder)
+        self.reference = Reference(folder, self.vocabulary, name, trust_remote_code)
+        self.special = tuple(self.vocabulary.facts.special)
+        self.handed_over = 0  # texts that the fast encoder could not take
+        self.fast: Any = None
+        if fast:
+            import fastokens
+
+            try:
+                self.fast = fastokens.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            except ValueError as error:
+                raise FastEncoderFailed(f"fastokens cannot load the tokenizer ({error})") from None
+            self.fast.no_truncation()
+            self.fast.enable_segment_cache(CACHE_BYTES)  # a system prompt is encoded once
+            self.encode([*PROBES, *(f"a {token} b{token}\n" for token in self.special[:8])], [], check_all=True)
+
+    def encode(self, texts: list[str], plain: list[int], check_all: bool = False) -> Encoded:
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        parts = list(self._fast_parts(texts)) if self.fast else [(np.zeros(0, np.int32), np.zeros(len(texts), int))]
+        ids, counts = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        offsets = offsets_of(counts)
+        ends = offsets_of(self.vocabulary.started.take(ids))
+        # A running sum gives offsets only if the tokens hold every character once.
+        redo = np.diff(ends[offsets]) != lengths
+        if self.fast:
+            if self.vocabulary.facts.composes:
+                redo |= [not unicodedata.is_normalized("NFC", text) for text in texts]
+            self._check(texts, ids, offsets, np.flatnonzero(~redo), np.inf if check_all else lengths.sum())
+            self.handed_over += int(redo.sum())
+        redo[plain] = True
+        tokens = Tokens(ids, ends[1:], self.vocabulary.touched.take(ids))
+        if not redo.any():
+            return Encoded(tokens, offsets, [])
+
+        starts, is_plain = offsets_of(lengths), set(plain)
+        spliced, changed, done = [], [], 0
+        for index in [*np.flatnonzero(redo).tolist(), len(texts)]:
+            if done < index:
+                kept = slice(offsets[done], offsets[index])
+                spliced.append((ids[kept], tokens.ends[kept] + (starts[done] - ends[kept.start]), tokens.widths[kept]))
+            if index < len(texts):
+                after_token = index > 0 and texts[index - 1].endswith(self.special)
+                new = self.reference.encode(texts[index], index in is_plain, after_token)
+                spliced.append((new.ids, new.ends + starts[index], new.widths))
+                counts[index] = len(new.ids)
+                if self.reference.changes(new.ids, texts[index]):
+                    changed.append(index)
+            done = index + 1
+        return Encoded(Tokens(*map(np.concatenate, zip(*spliced, strict=True))), offsets_of(counts), changed)
+
+    def _fast_parts(self, texts: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Ids, and a count for each text. A text that the encoder refuses gets none."""
+        try:
+            ids, offsets = self.fast.encode_batch_flat(texts)
+        except ValueError:
+            if len(texts) == 1:
+                yield np.zeros(0, np.int32), np.zeros(1, np.int64)
+                return
+            step = -(-len(texts) // 16)
+            for start in range(0, len(texts), step):
+                yield from self._fast_parts(texts[start : start + step])
+        else:
+            yield np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64))
+
+    def _check(self, texts: list[str], ids: np.ndarray, offsets: np.ndarray, usable: np.ndarray, size: float) -> None:
+        budget = max(CHECKED_AT_LEAST, size * CHECKED_SHARE)
+        for index in np.random.default_rng(len(ids)).permutation(usable):
+            if ids[offsets[index] : offsets[index + 1]].tolist() != self.reference.ids(texts[index]):
+                raise FastEncoderFailed(f"fastokens and transformers disagree on a text that starts {texts[index][:40]!r}")
+            budget -= len(texts[index])
+            if budget <= 0:
+                return

@@ -1,0 +1,129 @@
+"""The slow encoder that is always right: transformers' own, with an offset for every token."""
+
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packer.encode.vocabulary import Vocabulary
+from packer.errors import PackerError
+
+PROBES = (
+    "Hello, world! It's 12345.678 o'clock; we'll SEE'S.",
+    "  two spaces,\ta tab,\r\n\n\nand a trailing space ",
+    "中文，标点。日本語のテキスト 한국어 русский عربي हिन्दी",
+    "👩‍👩‍👧 emoji 🙂🙂 café\u00a0naïve\u2028\u3000",
+    "def f(x):\n        return {'a': [x**2]}  # <b>\n",
+    "<|Results|>:\nNone\n<eor>\n",
+)
+# Stands in for the special token before a piece, where a tokenizer treats the start of a text in its own way.
+ANY_TOKEN = "\ue000\U000f8472\ue000"
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    ends: np.ndarray  # in characters
+    widths: np.ndarray
+
+
+def load_with_transformers(name: str, trust_remote_code: bool) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that torch is missing
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        # From a folder with a config and no vocabulary, transformers builds a tokenizer that drops all text.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # each tokenizer class and the hub raise their own
+        if "trust_remote_code" in str(error):
+            raise PackerError(
+                f"--tokenizer {name}: runs code of its own.", "Read that code, then pass --trust-remote-code."
+            ) from None
+        raise PackerError(
+            f"--tokenizer {name}: cannot be loaded ({str(error).strip().partition(chr(10))[0]}).",
+            "Name a model on the hub, or a folder that `save_pretrained` wrote.",
+        ) from None
+    return tokenizer
+
+
+class Reference:
+    def __init__(self, folder: Path, vocabulary: Vocabulary, name: str, trust_remote_code: bool) -> None:
+        self.folder = folder
+        self.vocabulary = vocabulary
+        self.tokenizer = (
+            self._backend() if vocabulary.facts.has_offsets else load_with_transformers(name, trust_remote_code)
+        )
+
+    def ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode(self, text: str, plain: bool, after_token: bool) -> Tokens:
+        """In `plain` text a special token's spelling is not that token."""
+        if not self.vocabulary.facts.has_offsets:
+            ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain)
+            return self._aligned(np.array(ids, np.int32), text)
+        lead = ANY_TOKEN if plain and after_token else ""
+        encoding = (self._plain if plain else self.tokenizer).encode(lead + text, add_special_tokens=False)
+        skip = bool(lead)
+        starts, ends = (np.array(encoding.offsets, np.int32).reshape(-1, 2)[skip:] - len(lead)).T
+        return _tokens(np.array(encoding.ids[skip:], np.int32), starts, ends)
+
+    def changes(self, ids: np.ndarray, text: str) -> bool:
+        """Whether the tokens spell other text, apart from the spaces that a tokenizer puts before words."""
+        spelled = b"".join(self.vocabulary.spell(ids.tolist())).decode(errors="replace")
+        if spelled == text:
+            return False
+        spelled, text = (self._around_added.sub(r"\1", side) for side in (spelled, text))
+        return spelled.replace(" ", "") != text.replace(" ", "") or spelled.count(" ") < text.count(" ")
+
+    def _backend(self) -> Any:
+        from tokenizers import Tokenizer
+
+        backend = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None  # it may trim spaces from the offsets
+        return backend
+
+    @cached_property
+    def _plain(self) -> Any:
+        from tokenizers import AddedToken
+
+        backend = self._backend()
+        backend.add_tokens([AddedToken(ANY_TOKEN, normalized=False)])
+        backend.encode_special_tokens = True
+        return backend
+
+    @cached_property
+    def _around_added(self) -> re.Pattern[str]:
+        added = [re.escape(token) for token in self.vocabulary.facts.added if not token.isspace()]
+        return re.compile(rf"(?:(?<!\s)\s++)?({'|'.join(added) or '(?!)'})\s*")
+
+    def _aligned(self, ids: np.ndarray, text: str) -> Tokens:
+        """Offsets for a tokenizer that gives none: from what the tokens spell, lined up with the text."""
+        ends = np.cumsum(self.vocabulary.started[ids])
+        starts = ends - self.vocabulary.touched[ids]
+        spelled = b"".join(self.vocabulary.spell(ids.tolist())).decode(errors="replace")
+        if spelled == text:
+            return _tokens(ids, starts, ends)
+
+        from rapidfuzz.distance import Levenshtein
+
+        first, last = np.zeros((2, max(len(spelled), int(ends.max(initial=0))) + 1), np.int32)
+        for kind, start, end, text_start, text_end in Levenshtein.opcodes(spelled, text):
+            if kind in ("equal", "replace"):
+                first[start:end] = np.arange(text_start, text_end)
+                last[start:end] = first[start:end] + 1
+            elif kind == "delete":
+                first[start:end] = last[start:end] = text_start
+        return _tokens(ids, first[starts], last[np.maximum(ends - 1, 0)])
+
+
+def _tokens(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> Tokens:
+    # An end of 0 would put a token into the piece before.
+    ends = np.maximum.accumulate(np.maximum(ends, 1))
+    return Tokens(ids, ends, np.maximum(ends - starts, 1))

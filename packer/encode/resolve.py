@@ -1,0 +1,77 @@
+"""A tokenizer's name to a tokenizer/ folder. transformers takes seconds to import, so the result is cached by content."""
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from packer import __version__
+from packer.errors import PackerError
+from packer.folder.manifest import checksum, describe_files, fingerprint, read_manifest, verify, write_manifest
+
+WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot")
+LARGEST_FILE = 256 << 20
+
+
+def resolve_tokenizer(name: str, trust_remote_code: bool, folder: Path) -> str:
+    """Fill the new `folder`, and return the fingerprint of its content."""
+    key = _content_key(name)
+    # Code can read anything, so no key covers what it does.
+    cached = _cache() / key if key and not trust_remote_code else None
+    if cached and _is_whole(cached):
+        shutil.copytree(cached, folder)
+        return fingerprint(read_manifest(folder))
+
+    from packer.encode.describe import describe_tokenizer
+
+    folder.mkdir()
+    describe_tokenizer(name, trust_remote_code, folder)
+    manifest = write_manifest(folder, "tokenizer", {"made_from": key, "files": describe_files(folder)})
+    if cached:
+        with suppress(OSError):  # a cache that cannot be written costs only time
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+                copy = shutil.copytree(folder, Path(scratch) / key)
+                shutil.rmtree(cached, ignore_errors=True)
+                copy.rename(cached)
+    return fingerprint(manifest)
+
+
+def _cache() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("PACKER_CACHE") or home / "packer") / "tokenizers"
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        for file in read_manifest(folder)["files"]:
+            verify(folder, file)
+    except (PackerError, OSError):
+        return False
+    return True
+
+
+def _content_key(name: str) -> str:
+    """Empty where the content cannot be told without loading the tokenizer."""
+    folder = Path(name)
+    content: object
+    if folder.is_dir():
+        paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+        content = [
+            (path.name, checksum(path))
+            for path in paths
+            if path.is_file() and path.suffix not in WEIGHTS and path.stat().st_size <= LARGEST_FILE
+        ]
+    elif folder.exists() or name.startswith((".", "/", "~")):
+        raise PackerError(f"--tokenizer {name}: is no folder.", "Name a folder that holds the tokenizer's files.")
+    else:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            content = [name, Path(hf_hub_download(name, "tokenizer_config.json")).parent.name]  # the commit's hash
+        except Exception:  # transformers may still find it, and otherwise says why not
+            return ""
+    code = [checksum(Path(__file__).with_name(file)) for file in ("describe.py", "vocabulary.py")]
+    return fingerprint([content, code, __version__, version("transformers"), version("tokenizers")])

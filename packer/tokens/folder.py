@@ -1,0 +1,76 @@
+"""Read a finished tokens/ folder."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from packer.encode.vocabulary import Vocabulary
+from packer.errors import PackerError
+from packer.folder.arrow import map_stream, offsets_of, sizes_of
+from packer.folder.manifest import fingerprint, read_manifest, verify
+from packer.folder.staging import finished_folder
+from packer.kinds import Json
+
+REJECTED = "rejected.jsonl"
+
+
+class TokensFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.path = finished_folder(root, "tokens", "tokenize", "packer tokenize DATA")
+        self.manifest = read_manifest(self.path, "settings", "counts", "rejected_checksum", "tokenizer_fingerprint")
+        self.files: list[Json] = self.manifest["files"]
+        self.fingerprint = fingerprint([file["checksum"] for file in self.files] + [self.manifest["rejected_checksum"]])
+        self.starts = offsets_of([file["samples"] for file in self.files])  # the id of each file's first sample
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def batch(self, index: int, verified: bool = True) -> pa.RecordBatch:
+        file = self.files[index]
+        if verified:
+            verify(self.path, file)
+        batches = map_stream(self.path / file["name"])
+        if [batch.num_rows for batch in batches] != [file["samples"]]:
+            raise PackerError(
+                f"{self.path / file['name']}: does not hold the {file['samples']:,} samples that the manifest lists.",
+                "Run `packer tokenize` again.",
+            )
+        return batches[0]
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return map(self.batch, range(len(self.files)))
+
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([sizes_of(batch.column("input_ids")) for batch in self.batches()]).astype(np.int64)
+
+    def sample(self, number: int) -> pa.RecordBatch:
+        index = int(np.searchsorted(self.starts, number, "right")) - 1
+        return self.batch(index).slice(number - self.starts[index], 1)
+
+    def describe(self, number: int) -> str:
+        sample = self.sample(number)
+        return f"sample {number} ({sample.column('source')[0]}:{sample.column('line')[0]})"
+
+    def rejected(self) -> Iterator[Json]:
+        verify(self.root, {"name": REJECTED, "checksum": self.manifest["rejected_checksum"]})
+        with (self.root / REJECTED).open("rb") as file:
+            yield from map(json.loads, file)
+
+    @cached_property
+    def tokenizer_path(self) -> Path:
+        folder = self.root / "tokenizer"
+        manifest = read_manifest(folder)
+        if fingerprint(manifest) != self.manifest["tokenizer_fingerprint"]:
+            raise PackerError(f"{folder}: is not the tokenizer that made {self.path}.", "Run `packer tokenize` again.")
+        for file in manifest["files"]:
+            verify(folder, file)
+        return folder
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer_path)

@@ -1,0 +1,57 @@
+"""The counts of a run as the summary that users read."""
+
+from collections import Counter
+
+from packer.kinds import Json
+
+TOTALS = ("records", "kept", "shortened", "samples", "tokens", "trained_tokens", "turns_cut", "tokens_cut")
+LEFT_OUT = ("turns_past_num_turns", "turns_without_loss")
+# What each note means, for a count of them.
+NOTES = {
+    "special_text": "spellings of special tokens stand in the data's own text; --special-text decides how they are encoded.",
+    "reasoning_dropped": "earlier answers lost their reasoning, as the template does at inference; --split-turns trains on it.",
+    "no_stop_token": "answers end in no stop token of this tokenizer, so the model will not learn to stop there.",
+    "stop_token_added": "last answers got the stop token that the template leaves out.",
+    "text_changed": "texts were changed by the template or the tokenizer (normalized, or a character is not in its vocabulary).",
+    "unknown_ids": "samples hold ids that the tokenizer does not have; name the right one with --tokenizer.",
+}
+
+
+def summarize(counts: Counter, fast_refusal: str | None) -> Json:
+    def by(kind: str) -> dict[str, int]:
+        return {key.removeprefix(kind): counts[key] for key in sorted(counts) if key.startswith(kind)}
+
+    return {
+        **{key: counts[key] for key in TOTALS},
+        "rejected": sum(by("rejected:").values()),
+        "rejected_by_reason": by("rejected:"),
+        **{key: counts[key] for key in LEFT_OUT},
+        "trained_percent": 100 * counts["trained_tokens"] / max(counts["tokens"], 1),
+        "train_on": by("train_on:"),
+        "markup": by("markup:"),
+        "notes": by("note:"),
+        "encoder": "reference" if fast_refusal else "fast",
+        "encoder_reason": fast_refusal,
+        "texts_by_reference": counts["texts_by_reference"],
+    }
+
+
+def warnings_of(summary: Json, has_eom: bool) -> list[str]:
+    warnings = []
+    for name, count in summary["notes"].items():
+        warnings.append(f"{count:,} {NOTES[name]}")
+        if name == "no_stop_token" and "moss" in summary["markup"] and not has_eom:
+            warnings[-1] += " <eom> is not one token here; --chat-template model uses the model's own markup."
+    if count := summary["turns_past_num_turns"]:
+        warnings.append(f"{count:,} turns past num_turns were left out.")
+    if count := summary["turns_without_loss"]:
+        warnings.append(f"{count:,} turns have no loss and gave no sample.")
+    return warnings
+
+
+def nothing_kept_way_out(summary: Json) -> str:
+    if not summary["records"]:
+        return "Check that the input is not empty."
+    if "nothing_fits" in summary["rejected_by_reason"]:
+        return "Raise --max-length."
+    return "Mend the records, or check --train-on and --chat-template."
