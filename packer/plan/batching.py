@@ -7,53 +7,52 @@ from packer.plan.methods import split_steps
 from packer.plan.settings import Settings
 from packer.plan.swaps import Board
 from packer.plan.tail import can_cut, crowded_step
-from packer.plan.totals import assign_ranks
-
-
-def step_sizes(count: int, dp: int, room: int) -> np.ndarray:
-    """The number of items in each step: full steps, and a short tail shared over the last two."""
-    sizes = np.full(-(-count // (dp * room)), dp * room)
-    shared = count - int(sizes[:-2].sum())
-    sizes[-2:] = [(shared + 1) // 2, shared // 2] if len(sizes) > 1 else shared
-    return sizes
+from packer.plan.totals import Leeway, assign_ranks
 
 
 def batch_items(items: Items, room: int, settings: Settings) -> np.ndarray | None:
     """The part of each item, with at most `room` items in a part. None if the tail cannot serve every rank."""
     dp, max_tokens = settings.dp, settings.max_tokens
-    sizes = step_sizes(len(items), dp, room)
+    sizes = _step_sizes(len(items), dp, room)
     if sizes[-1] < dp:
         return None
     parts, ceilings = split_steps(items.costs, sizes, dp, room, settings.method)
-
-    def seated() -> np.ndarray:
-        board = Board(items.costs, parts, len(sizes) * dp, room)
-        return assign_ranks(board, dp, ceilings if settings.method == "best" else None)
-
-    if max_tokens is None or len(items) % (dp * room) == 0:
-        return seated()
-
-    # In a short step the ranks may hold different numbers of samples, so it may have no cut.
+    parts = _seated(items, parts, room, ceilings, settings)
     tail = slice(int(sizes[:-2].sum()), None)
-    if can_cut(items[tail], (even := seated())[tail], dp, max_tokens):
-        return even
-    ceilings[-2:] = 0
-    if can_cut(items[tail], parts[tail], dp, max_tokens):
-        return seated()
+    if max_tokens is None or can_cut(items[tail], parts[tail], dp, max_tokens):
+        return parts
+
+    # Some rank of a short step needs more rows than another has samples. Equal counts always have a cut.
     rest = np.arange(len(items))
+    steps = len(sizes)
     if len(items) % dp:
-        found = crowded_step(items, int(sizes[-2:].sum()), dp, room, max_tokens)
+        found = crowded_step(items, sizes[-2:].tolist(), dp, room, max_tokens)
         if found is None:
             return None
-        parts[found[0]] = (len(sizes) - 1) * dp + found[1]
-        rest = np.delete(rest, found[0])
-    # What is left divides by dp: with equally many items on every rank, a step always has a cut.
-    first = tail.start if len(sizes) > 1 else 0
-    full = np.full(first // (dp * room), dp * room)
-    short = [len(rest) - first] if len(items) % dp else step_sizes((len(rest) - first) // dp, 1, room) * dp
-    parts[rest[:first]], ceilings[: len(full)] = split_steps(items.costs[rest[:first]], full, dp, room, settings.method)
-    for step, size in enumerate(filter(None, short), len(full)):
-        some = rest[first : first + size]
-        parts[some] = step * dp + split_steps(items.costs[some], np.array([size]), dp, size // dp, settings.method)[0]
-        first += size
-    return seated()
+        chosen, ranks = found
+        parts[chosen] = (steps - 1) * dp + ranks
+        rest = np.delete(rest, chosen)
+        sizes = np.diff(np.minimum(np.arange(steps) * dp * room, len(rest)))
+    bounds = np.append(0, sizes.cumsum())
+    for size in np.unique(sizes).tolist():
+        alike = np.flatnonzero(sizes == size)
+        some = rest[bounds[alike[0]] : bounds[alike[-1] + 1]]
+        split, ceilings[alike] = split_steps(items.costs[some], sizes[alike], dp, size // dp, settings.method)
+        parts[some] = alike[0] * dp + split
+    ceilings[-2:] = 0
+    return _seated(items, parts, room, ceilings, settings)
+
+
+def _step_sizes(count: int, dp: int, room: int) -> np.ndarray:
+    """Full steps, and a short tail shared over the last two. Only the last may leave a rest when divided by `dp`."""
+    sizes = np.full(-(-count // (dp * room)), dp * room)
+    if len(sizes) > 1:
+        sizes[-2] = ((count - sizes[:-2].sum()) // dp + 1) // 2 * dp
+    sizes[-1] = count - sizes[:-1].sum()
+    return sizes
+
+
+def _seated(items: Items, parts: np.ndarray, room: int, ceilings: np.ndarray, settings: Settings) -> np.ndarray:
+    limits = np.where(ceilings > 0, items.costs.sum(), 0) if settings.cost == "tokens" else ceilings
+    leeway = Leeway(ceilings, limits, across_steps=False) if settings.method == "best" else None
+    return assign_ranks(Board(items.costs, parts, len(ceilings) * settings.dp, room), settings.dp, leeway)

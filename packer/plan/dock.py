@@ -159,7 +159,7 @@ class TransferDock:
                 "Put it with the other columns, or ask for it too, so that the draw waits for it."
             )
         # Trainers often keep a length as a tensor or a list of one number.
-        plain = [value.tolist() if hasattr(value, "tolist") else value for value in map(values.get, indexes)]
+        plain = [n.tolist() if hasattr(n, "tolist") else n for n in map(values.__getitem__, indexes)]
         return whole_numbers(column, [n[0] if isinstance(n, list | tuple) and len(n) == 1 else n for n in plain])
 
     def _random(

@@ -30,9 +30,19 @@ def sums_by(labels: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     return sums
 
 
+def heaviest_parts(parts: np.ndarray, costs: np.ndarray, steps: int, dp: int) -> np.ndarray:
+    """The load of the heaviest part of each step."""
+    return sums_by(parts, costs, steps * dp).reshape(steps, dp).max(axis=1)
+
+
+def stable_order(values: np.ndarray) -> np.ndarray:
+    """A stable argsort of numbers that are at least 0. NumPy sorts the narrowest types by radix, many times faster."""
+    return np.argsort(values.astype(np.min_scalar_type(values.max())), kind="stable")
+
+
 def places_in(labels: np.ndarray) -> np.ndarray:
     """For each entry, how many earlier entries have the same label."""
     counts = np.bincount(labels)
     places = np.empty(len(labels), np.int64)
-    places[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    places[stable_order(labels)] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
     return places

@@ -12,6 +12,7 @@ from packer.plan.swaps import level
 # Dealing all items afresh is tried when they are few, or small enough for it to succeed.
 _FEW_ITEMS = 5000
 _ITEMS_A_ROW = 8
+_LEVELLED_ROWS = 1024
 
 
 def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int) -> np.ndarray | None:
@@ -28,7 +29,7 @@ def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int) -> np.ndarray | Non
         dealt = _deal(lengths, max_tokens, count)
         if dealt is not None:
             return dealt
-    return _level_last_rows(lengths, spread_out(rows, count), max_tokens, dp)
+    return _level_last_rows(lengths, spread_out(rows, count), dp)
 
 
 def spread_out(rows: np.ndarray, count: int) -> np.ndarray:
@@ -68,13 +69,12 @@ def _squeeze(lengths: np.ndarray, max_tokens: int, count: int, needed: bool) -> 
     return _deal(lengths, max_tokens, count) if len(lengths) <= _FEW_ITEMS else None
 
 
-def _level_last_rows(lengths: np.ndarray, rows: np.ndarray, max_tokens: int, dp: int) -> np.ndarray:
+def _level_last_rows(lengths: np.ndarray, rows: np.ndarray, dp: int) -> np.ndarray:
     """Even out the emptiest rows, so that no step sets a full row beside a nearly empty one."""
     count = int(rows.max()) + 1
-    last = np.sort(np.argsort(sums_by(rows, lengths, count), kind="stable")[: 3 * dp])
+    emptiest = np.argsort(sums_by(rows, lengths, count), kind="stable")[: 2 * dp]
+    # The last rows hold what was left over, all of about one length. Rows from all over bring lengths to swap with.
+    last = np.union1d(emptiest, np.linspace(0, count - 1, max(8 * dp, _LEVELLED_ROWS), dtype=np.int64))
     items = np.flatnonzero(np.isin(rows, last))
-    even = _deal(lengths[items], max_tokens, len(last))
-    if even is None:
-        even = level(lengths[items], np.searchsorted(last, rows[items]), 1, len(last), None, None)
-    rows[items] = last[even]
+    rows[items] = last[level(lengths[items], np.searchsorted(last, rows[items]), 1, len(last), None, None)]
     return rows

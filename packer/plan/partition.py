@@ -6,17 +6,20 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from packer.plan.layout import sums_by
+from packer.plan.layout import stable_order, sums_by
 from packer.plan.measures import MAX_TOTAL_COST
-from packer.plan.starts import karmarkar_karp, longest_first
+from packer.plan.starts import back_and_forth, karmarkar_karp, longest_first
 from packer.plan.swaps import Cap, level
+
+# Up to this many lengths, swaps from a second start are cheap enough to try in any case.
+_SHORT_LIST = 2000
 
 
 def get_seqlen_balanced_partitions(seqlen_list: Iterable[Any], k_partitions: int, equal_size: bool) -> list[list[int]]:
     """Split the indices of `seqlen_list` into `k_partitions` sorted, non-empty lists whose lengths add up evenly.
 
     A drop-in for the function of this name in verl, slime and MindSpeed-RL. The heaviest part is never heavier than
-    that of Karmarkar-Karp or of longest-first greedy. With `equal_size`, the sizes of the parts differ by at most one.
+    verl's or than that of longest-first greedy. With `equal_size`, the sizes of the parts differ by at most one.
     Raises ValueError unless the lengths are whole numbers of at least 0, and at least `k_partitions` in number.
     """
     lengths = whole_numbers("seqlen_list", seqlen_list)
@@ -24,7 +27,7 @@ def get_seqlen_balanced_partitions(seqlen_list: Iterable[Any], k_partitions: int
     if count > len(lengths):
         raise ValueError(f"k_partitions is {count}, but seqlen_list has {len(lengths)} lengths; no part may be empty.")
     parts = _split(lengths, count, bool(equal_size))
-    order = np.argsort(parts.astype(np.min_scalar_type(count)), kind="stable").tolist()
+    order = stable_order(parts).tolist()
     ends = np.bincount(parts).cumsum().tolist()
     return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
@@ -35,18 +38,22 @@ def _split(lengths: np.ndarray, count: int, equal_size: bool) -> np.ndarray:
     if equal_size:
         # Blanks make the sizes equal; with at most one blank in a part, the real sizes differ by at most one.
         room = -(-real // count)
-        lengths = np.append(lengths, np.zeros(room * count - real, np.int64))
-        cap = Cap((np.arange(len(lengths)) >= real).astype(np.int64), 1) if real % count else None
-    costs = lengths.tolist()
+        lengths = np.append(np.zeros(room * count - real, np.int64), lengths)
+        cap = Cap((np.arange(len(lengths)) < len(lengths) - real).astype(np.int64), 1) if real % count else None
+    blanks = len(lengths) - real
 
     def heaviest(parts: np.ndarray) -> int:
         return int(sums_by(parts, lengths, count).max())
 
-    parts = level(lengths, np.array(longest_first(costs, count, room)), 1, count, room, cap)
+    # On a long list, swaps from a start that costs one sort mostly reach the lower bound, which nothing can beat.
+    parts = level(lengths, back_and_forth(lengths, count), 1, count, room, cap)
     if heaviest(parts) > _lightest_possible(lengths, count, room):
-        start = np.array(karmarkar_karp(costs, count, equal_size))
-        parts = min(parts, level(lengths, start, 1, count, room, cap), key=heaviest)
-    return parts[:real]
+        costs = lengths.tolist()
+        starts = [np.array(karmarkar_karp(costs, count, equal_size)), np.array(longest_first(costs, count, room))]
+        start = min((parts for parts in starts if len(set(parts[:blanks].tolist())) == blanks), key=heaviest)
+        if heaviest(start) < heaviest(parts) or real <= _SHORT_LIST:
+            parts = min(parts, level(lengths, start, 1, count, room, cap), key=heaviest)
+    return parts[blanks:]
 
 
 def _lightest_possible(lengths: np.ndarray, count: int, room: int | None) -> int:

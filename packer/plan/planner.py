@@ -8,11 +8,11 @@ from packer.errors import PackerError
 from packer.plan.batching import batch_items
 from packer.plan.cutting import cut_parts
 from packer.plan.items import Groups, Items, gather_items
-from packer.plan.layout import Plan, sums_by
+from packer.plan.layout import Plan, heaviest_parts, sums_by
 from packer.plan.packing import pack_rows, rows_to_parts
 from packer.plan.settings import Settings
 from packer.plan.swaps import Board, Cap, level
-from packer.plan.totals import assign_ranks
+from packer.plan.totals import Leeway, assign_ranks
 
 __all__ = ["Groups", "Plan", "make_plan"]
 
@@ -95,12 +95,13 @@ def _packed(items: Items, settings: Settings, random: np.random.Generator, noun:
     parts = rows_to_parts(rows, items.costs, dp, random)
     # By tokens, the ceiling is the cap; by flops, a swap has to mind both.
     cap = None if settings.cost == "tokens" else Cap(items.lengths, max_tokens)
-    ceilings = None
+    leeway = None
     if settings.method == "best":
         parts = level(items.costs, parts, count // dp, dp, None, cap)
-        heaviest = sums_by(parts, items.costs, count).reshape(-1, dp).max(axis=1)
-        ceilings = heaviest if cap else np.minimum(max_tokens, heaviest + heaviest // 100 + 1)
-    return items, assign_ranks(Board(items.costs, parts, count, None, cap), dp, ceilings)
+        heaviest = heaviest_parts(parts, items.costs, count // dp, dp)
+        limits = heaviest if cap else np.full_like(heaviest, max_tokens)
+        leeway = Leeway(np.minimum(limits, heaviest + heaviest // 200 + 1), limits, across_steps=True)
+    return items, assign_ranks(Board(items.costs, parts, count, None, cap), dp, leeway)
 
 
 def _lay_out(items: Items, parts: np.ndarray, settings: Settings, dropped: dict[str, np.ndarray]) -> Plan:

@@ -1,10 +1,22 @@
-"""The two classic ways to split the items of one step. Both return the part of each item.
+"""First splits of the items of one step, for swaps to improve. Each returns the part of every item.
 
-They work on plain ints, which beats NumPy at the size of a step.
+The two classic ones work on plain ints, which beats NumPy at the size of a step.
 """
 
 from bisect import insort
 from heapq import heapify, heappop, heapreplace
+
+import numpy as np
+
+from packer.plan.layout import stable_order
+
+
+def back_and_forth(costs: np.ndarray, count: int) -> np.ndarray:
+    """Deal the items, costliest first, to parts 0 to `count` - 1, then back from the last part, and so on."""
+    there_and_back = np.concatenate([np.arange(count), np.arange(count)[::-1]])
+    parts = np.empty_like(costs)
+    parts[stable_order(costs)[::-1]] = np.tile(there_and_back, len(costs) // (2 * count) + 1)[: len(costs)]
+    return parts
 
 
 def longest_first(costs: list[int], count: int, room: int | None) -> list[int]:

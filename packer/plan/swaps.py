@@ -135,9 +135,9 @@ def nearest(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def opponents(count: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
-    """Disjoint pairs of places, lower first. Turn 0 pairs the two ends; `count` turns pair every two."""
+    """Disjoint pairs of places, lower first. Turn 0 pairs the two ends, and later turns shift the pairing."""
     places = np.arange(count)
-    partners = (-1 - turn - places) % count
+    partners = (-1 - turn % min(count - 1, _PATIENCE) * max(1, count // (4 * _PATIENCE)) - places) % count
     return places[places < partners], partners[places < partners]
 
 
@@ -155,10 +155,12 @@ def level(costs: np.ndarray, parts: np.ndarray, steps: int, dp: int, room: int |
         if not len(active):
             break
         order = np.argsort(-loads[active], axis=1, kind="stable") + active[:, None] * dp
-        heavy, light = opponents(dp, turn % max(1, min(dp - 1, _PATIENCE)) * max(1, dp // 4 // _PATIENCE))
+        heavy, light = opponents(dp, turn)
         givers, takers = order[:, heavy].ravel(), order[:, light].ravel()
         gaps = board.loads[givers] - board.loads[takers]
         swaps = board.find(givers, takers, gaps - grain)
         board.apply(swaps, swaps.moved > 0)
-        stalled[active] = np.where(swaps.moved.reshape(len(active), -1).any(axis=1), 0, stalled[active] + 1)
+        # Flops are large numbers: without a floor, swaps of no account would go on for every round.
+        helped = swaps.moved > board.loads[givers] >> 15
+        stalled[active] = np.where(helped.reshape(len(active), -1).any(axis=1), 0, stalled[active] + 1)
     return board.parts()

@@ -17,26 +17,27 @@ def can_cut(items: Items, parts: np.ndarray, dp: int, max_tokens: int) -> bool:
     return cut_parts(items.sample_lengths, sample_parts, dp, max_tokens) is not None
 
 
-def crowded_step(items: Items, tail: int, dp: int, room: int, max_tokens: int) -> tuple[np.ndarray, np.ndarray] | None:
+def crowded_step(
+    items: Items, tail: list[int], dp: int, room: int, max_tokens: int
+) -> tuple[np.ndarray, np.ndarray] | None:
     """Items for a last step that leaves a multiple of `dp` to the others, and the rank of each; None if none is found.
 
-    Ranks with equally many items can always be cut. The few items over are made to share rows with others, and the
-    shortest are best at that. They come from the last `tail` items if possible, so that the shuffle stands.
+    `tail` holds the sizes of the last two steps. The few items over a multiple of `dp` are bundled to share rows, and
+    the shortest are best at that. They come from as late a step as can be, so that the shuffle stands.
     """
-    # As even a share of the tail as the bundles allow; a smaller last step has room for larger bundles.
-    least = max(1, tail // dp - room) if tail > room * dp else tail // dp
-    most = min(room - 1, max(least, tail // dp // 2)) if tail > room * dp else least
-    for pool in np.arange(len(items) - tail, len(items)), np.arange(len(items)):
-        shortest = pool[np.argsort(items.lengths[pool], kind="stable")]
-        for each in sorted({least, most}, reverse=True):
-            for chosen, bundle_of in _bundled(items, shortest, each, dp, room, max_tokens):
-                step = items[chosen]
-                ranks = np.arange(each * dp) % dp
-                sizes = Cap(np.bincount(bundle_of), room)
-                even = level(sums_by(bundle_of, step.costs, each * dp), ranks, 1, dp, each, sizes)
-                for candidate in even, ranks:
-                    if can_cut(step, candidate[bundle_of], dp, max_tokens):
-                        return chosen, candidate[bundle_of]
+    share = tail[-1] // dp
+    # If the step before is filled up, the last has room for larger bundles.
+    least = max(1, sum(tail) // dp - room) if len(tail) > 1 else share
+    attempts = (tail[-1], share), (sum(tail), share), (sum(tail), least), (len(items), share), (len(items), least)
+    for reach, each in dict.fromkeys(attempts):
+        shortest = len(items) - reach + np.argsort(items.lengths[-reach:], kind="stable")
+        for chosen, bundle_of in _bundled(items, shortest, each, dp, room, max_tokens):
+            step = items[chosen]
+            ranks = np.arange(each * dp) % dp
+            sizes = Cap(np.bincount(bundle_of), room)
+            for candidate in level(sums_by(bundle_of, step.costs, each * dp), ranks, 1, dp, each, sizes), ranks:
+                if can_cut(step, candidate[bundle_of], dp, max_tokens):
+                    return chosen, candidate[bundle_of]
     return None
 
 

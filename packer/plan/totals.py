@@ -1,16 +1,64 @@
 """Even out the ranks' totals over all steps."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from packer.plan.measures import idle
 from packer.plan.swaps import Board, nearest, opponents
 
 _ROUNDS = 400
-_PATIENCE = 24
-# Pairs of parts looked at in one round.
+_PATIENCE = 32
+# Parts looked at in one round.
 _TRIALS = 2048
+# The default limits of `packer check`, in percent.
+_SPREAD_LIMIT = 1
+_IDLE_LIMIT = 5
 
 
-def seat(loads: np.ndarray) -> np.ndarray:
+class Leeway(NamedTuple):
+    """How heavy swaps may make a part of each step, for the sake of the totals. 0 keeps a step's parts as they are."""
+
+    to_equalize: np.ndarray
+    """If that brings the totals to within one of each other."""
+    to_pass: np.ndarray
+    """If the plan would otherwise fail `packer check`, and then passes."""
+    across_steps: bool
+
+
+def assign_ranks(board: Board, dp: int, leeway: Leeway | None) -> np.ndarray:
+    """The part of each item, with the parts of every step seated so that the totals are even.
+
+    With `leeway`, items are swapped too. Even steps come first: a step's heaviest load rises only as `leeway` says.
+    """
+    loads = board.loads.reshape(-1, dp)
+    seats = _seat(loads)
+
+    def seated() -> np.ndarray:
+        return np.argsort(seats.ravel(), kind="stable")[board.parts()]
+
+    if leeway is None:
+        return seated()
+    heaviest = loads.max(axis=1)
+    left = _even_out(board, seats, np.minimum(leeway.to_equalize, heaviest), leeway.across_steps, goal=1)
+    parts = seated()
+    passing = max(1, int(loads.sum()) * _SPREAD_LIMIT // (100 * dp))
+    for ceilings, goal in (leeway.to_equalize, 1), (leeway.to_pass, passing):
+        if left <= goal:
+            break
+        # Small rises first, until they would be ample.
+        rise = max(1, (left - goal) // (4 * len(seats)))
+        while True:
+            reached = _even_out(board, seats, np.minimum(ceilings, heaviest + rise), leeway.across_steps, goal)
+            if reached <= goal and (goal == 1 or idle(loads) <= _IDLE_LIMIT):
+                return seated()
+            if reached <= goal or rise > 2 * left or (ceilings <= heaviest + rise).all():
+                break
+            rise *= 4
+    return parts
+
+
+def _seat(loads: np.ndarray) -> np.ndarray:
     """Which part each rank runs in each step. The most uneven steps go first, heaviest part to lightest rank."""
     steps, dp = loads.shape
     heavy_first = np.argsort(-loads, axis=1, kind="stable") + np.arange(steps)[:, None] * dp
@@ -25,27 +73,31 @@ def seat(loads: np.ndarray) -> np.ndarray:
     return seats
 
 
-def even_totals(board: Board, seats: np.ndarray, ceilings: np.ndarray) -> int:
-    """Bring the totals together, in place, with no part rising over its step's ceiling. Returns the spread left."""
+def _even_out(board: Board, seats: np.ndarray, ceilings: np.ndarray, across_steps: bool, goal: int) -> int:
+    """Bring the spread down to `goal`, in place, with no part rising over its step's ceiling. Returns the spread."""
     steps, dp = seats.shape
     random = np.random.default_rng(0)
     totals = board.loads[seats].sum(axis=0)
+    count = min(steps, max(16, _TRIALS // dp))
+    # In a long plan, few steps have room under their ceiling, and a random draw would miss them.
+    roomiest = np.argsort(board.loads[seats].min(axis=1) - ceilings, kind="stable")[: 2 * count]
     closest, stalled = np.inf, 0
     for turn in range(_ROUNDS):
-        if np.ptp(totals) <= 1 or stalled == _PATIENCE:
+        if np.ptp(totals) <= goal or stalled == _PATIENCE:
             break
         order = np.argsort(-totals, kind="stable")
-        heavy, light = (order[places] for places in opponents(dp, turn // 2 % min(dp - 1, 8)))
+        heavy, light = (order[places] for places in opponents(dp, turn // 2))
         gaps = totals[heavy] - totals[light]
-        some = random.choice(steps, min(steps, max(16, _TRIALS // dp)), replace=False)
+        some = random.choice(roomiest if random.random() < 0.5 else steps, count, replace=False)
         if turn % 2:
-            moved = _trade_items(board, seats[some][:, heavy].T, seats[some][:, light].T, ceilings[some], gaps)
+            sources = random.choice(steps, count, replace=False) if across_steps and turn % 4 == 3 else some
+            moved = _trade_items(board, seats[sources][:, heavy].T, seats[some][:, light].T, ceilings[some], gaps)
         else:
             moved = _trade_parts(board.loads, seats, some, heavy, light, gaps)
         totals[heavy] -= moved
         totals[light] += moved
         distance = np.abs(totals - totals.sum() // dp).sum()
-        closest, stalled = (distance, 0) if distance < closest else (closest, stalled + 1)
+        closest, stalled = (distance, 0) if distance < 0.99 * closest else (closest, stalled + 1)
     return int(np.ptp(totals))
 
 
@@ -83,28 +135,3 @@ def _trade_items(
     chosen[alone, closest[alone]] = moved[alone, closest[alone]] > 0
     board.apply(swaps, chosen.ravel())
     return (moved * chosen).sum(axis=1)
-
-
-def assign_ranks(board: Board, dp: int, ceilings: np.ndarray | None) -> np.ndarray:
-    """The part of each item, once the parts of every step are seated so that the totals are even.
-
-    With `ceilings`, items are swapped too. A step's heaviest part then rises only if that brings the totals to
-    within one of each other, and never over the step's ceiling. A ceiling of 0 keeps a step's parts as they are.
-    """
-    loads = board.loads.reshape(-1, dp)
-    seats = seat(loads)
-    if ceilings is None:
-        return _seated(board, seats)
-    left = even_totals(board, seats, np.minimum(ceilings, loads.max(axis=1)))
-    parts = _seated(board, seats)
-    rise = 1
-    while left > 1 and rise < 4 * left and (ceilings > loads.max(axis=1)).any():
-        left = even_totals(board, seats, np.minimum(ceilings, loads.max(axis=1) + rise))
-        if left <= 1:
-            return _seated(board, seats)
-        rise *= 4
-    return parts
-
-
-def _seated(board: Board, seats: np.ndarray) -> np.ndarray:
-    return np.argsort(seats.ravel(), kind="stable")[board.parts()]
