@@ -3,6 +3,7 @@
 import ast
 import heapq
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ SOURCE = Path(__file__).parents[1] / "build/wheels/verl/utils/seqlen_balancing.p
 _ENTRY = "get_seqlen_balanced_partitions"
 
 
+@cache
 def verl_partitions() -> Callable[[list[int], int, bool], list[list[int]]]:
     """verl's own `get_seqlen_balanced_partitions`."""
     module = ast.parse(SOURCE.read_text(encoding="utf-8"))

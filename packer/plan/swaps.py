@@ -148,19 +148,18 @@ def level(costs: np.ndarray, parts: np.ndarray, steps: int, dp: int, room: int |
     grain = int(np.gcd.reduce(costs))
     stalled = np.zeros(steps, np.int64)
     active = np.arange(steps)
+    ranges = np.ptp(loads, axis=1)
     for turn in range(_ROUNDS):
-        ranges = np.ptp(loads[active], axis=1)
-        going = (ranges > grain) & (stalled[active] < min(_PATIENCE, dp))
-        active = active[going]
+        active = active[(ranges[active] > grain) & (stalled[active] < min(_PATIENCE, dp))]
         if not len(active):
             break
         order = np.argsort(-loads[active], axis=1, kind="stable") + active[:, None] * dp
         heavy, light = opponents(dp, turn)
         givers, takers = order[:, heavy].ravel(), order[:, light].ravel()
-        gaps = board.loads[givers] - board.loads[takers]
-        swaps = board.find(givers, takers, gaps - grain)
+        swaps = board.find(givers, takers, board.loads[givers] - board.loads[takers] - grain)
         board.apply(swaps, swaps.moved > 0)
+        before, ranges[active] = ranges[active], np.ptp(loads[active], axis=1)
         # Flops are large numbers: without a floor, swaps of no account would go on for every round.
-        helped = swaps.moved > board.loads[givers] >> 15
-        stalled[active] = np.where(helped.reshape(len(active), -1).any(axis=1), 0, stalled[active] + 1)
+        helped = (swaps.moved > board.loads[givers] >> 15).reshape(len(active), -1).any(axis=1)
+        stalled[active] = np.where(helped | (ranges[active] <= before * 0.75), 0, stalled[active] + 1)
     return board.parts()

@@ -37,7 +37,7 @@ def assign_ranks(board: Board, dp: int, leeway: Leeway | None) -> np.ndarray:
     def seated() -> np.ndarray:
         return np.argsort(seats.ravel(), kind="stable")[board.parts()]
 
-    if leeway is None:
+    if leeway is None or len(seats) == 1:
         return seated()
     heaviest = loads.max(axis=1)
     left = _even_out(board, seats, np.minimum(leeway.to_equalize, heaviest), leeway.across_steps, goal=1)
@@ -83,7 +83,7 @@ def _even_out(board: Board, seats: np.ndarray, ceilings: np.ndarray, across_step
     roomiest = np.argsort(board.loads[seats].min(axis=1) - ceilings, kind="stable")[: 2 * count]
     closest, stalled = np.inf, 0
     for turn in range(_ROUNDS):
-        if np.ptp(totals) <= goal or stalled == _PATIENCE:
+        if np.ptp(totals) <= goal or stalled == min(_PATIENCE, steps * dp):
             break
         order = np.argsort(-totals, kind="stable")
         heavy, light = (order[places] for places in opponents(dp, turn // 2))
