@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from packer.kinds import Json
 from packer.render.dialect import QUESTION, Dialect
-from packer.render.marks import NAME, SPELLED, Anchor, Marked
+from packer.render.marks import IN_TOOLS, NAME, SPELLED, Anchor, Marked
 from packer.render.markup import Markup
 from packer.render.sandbox import Sandbox, TemplateRefused
 from packer.render.stops import learn_stops
@@ -40,6 +40,10 @@ class Rendering:
     marked: Marked
     anchors: list[Anchor]
     appended: bool = False
+
+    def role_of(self, anchor: int) -> str:
+        message = self.marked.origins[self.anchors[anchor].origin].message
+        return "system" if message == IN_TOOLS else self.messages[message]["role"]
 
 
 class AnswerFinder:
@@ -84,23 +88,21 @@ class AnswerFinder:
         common, text = self.markup.common, rendering.text[:limit]
         base = rendering.anchors[run.first - 1].end if run.first else 0
         prompt, bare = (self._tail(rendering, run.message, run.first - 1, asked) for asked in (True, False))
+        is_known = prompt is not None and bare is not None
         if prompt is None or bare is None:
-            question = self.dialect.shape([QUESTION])
-            prompt, bare = (self.sandbox.render(question, None, asked) for asked in (True, False))
-            base = -1
-        header = prompt[common(bare, prompt) :]
+            prompt, bare = (self.sandbox.render(self.dialect.shape([QUESTION]), None, asked) for asked in (True, False))
+        header = prompt[common(bare, prompt) :].lstrip()
         closing = prompt.removesuffix(header)
-        header = header.lstrip()
+        closes = is_known and text.startswith(closing.rstrip(), base)
+        # The markup before may differ when it is the last, as a default system message does. Then go by the header.
         opener = "".join(self.markup.solid_units(header)[:1])
-        closes = base >= 0 and text.startswith(closing.rstrip(), base)
-        if not (closes and common(prompt, text, base) >= len(prompt) - len(header) + len(opener)):
-            # The message before is closed in another way when it is the last, so go by the header alone.
-            if opener and (found := text.rfind(opener, floor)) >= 0:
-                base, prompt = found, header
-            elif not closes:
-                if run.message and rendering.messages[run.message - 1]["role"] == "assistant":
-                    return floor, ""
-                raise Uncertain(run.message)
+        found = text.rfind(opener, floor) if opener else -1
+        if found >= 0 and (not closes or common(header, text, found) > common(prompt, text, base) - len(closing)):
+            base, prompt = found, header
+        elif not closes:
+            if floor > base or (run.first and rendering.role_of(run.first - 1) == "assistant"):
+                return floor, ""
+            raise Uncertain(run.message)
         size = common(prompt, text, base)
         return max(floor, base + size), prompt[size:] if base + size == limit else ""
 
@@ -127,6 +129,8 @@ class AnswerFinder:
     def _tail(self, rendering: Rendering, count: int, anchor: int, prompt: bool) -> str | None:
         """What follows an anchor when only the first `count` messages are rendered."""
         marked = rendering.marked
+        if not count:
+            return None
         try:
             read = marked.read(self.sandbox.render(self.dialect.shape(marked.messages[:count]), marked.tools, prompt))
         except TemplateRefused:

@@ -43,7 +43,7 @@ class Dialect:
 
     def _shape(self, message: Json) -> Json:
         message = dict(message)
-        if self.reasoning_key and "reasoning_content" in message:
+        if self.reasoning_key and message.get("reasoning_content"):
             message[self.reasoning_key] = message.pop("reasoning_content")
         if self.null_content and "tool_calls" in message and not message["content"]:
             message["content"] = None
@@ -86,9 +86,6 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
     dialect = Dialect()
     dialect = first(either_form(dialect, "user", "assistant"), [QUESTION, ANSWER], "probe1", "probe2") or dialect
     dialect = first(either_form(dialect, "system"), [SYSTEM, QUESTION, ANSWER], "probe0") or dialect
-    reasoned = [QUESTION, {**ANSWER, "reasoning_content": "probe8thought"}]
-    keys = ("reasoning_content", "thinking", "reasoning")
-    dialect = first([replace(dialect, reasoning_key=key) for key in keys], reasoned, "probe8") or dialect
 
     forms = [
         replace(form, needs_ids=needs_ids, null_content=null_content, arguments=(kind,))
@@ -103,6 +100,9 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
             kinds = [str]
         shows_call_text = shows(form, [QUESTION, {**CALL, "content": "probe9text"}], "probe9")
         dialect = replace(form, arguments=tuple(kinds), shows_call_text=shows_call_text)
+    for answer in (CALL, ANSWER):
+        keys = [replace(dialect, reasoning_key=key) for key in ("reasoning_content", "thinking", "reasoning")]
+        dialect = first(keys, [QUESTION, {**answer, "reasoning_content": "probe8thought"}], "probe8") or dialect
     openings = ([QUESTION, ANSWER], [SYSTEM, QUESTION, ANSWER], [QUESTION])
     return replace(dialect, shows_tools=any("probe7" in rendering(dialect, messages, TOOLS) for messages in openings))
 

@@ -35,7 +35,9 @@ def learn_stops(sandbox: Sandbox, dialect: Dialect, markup: Markup) -> tuple[Sto
     _, last = around([QUESTION, CALL], "probe5value", "probe")
     _, followed = around([QUESTION, CALL, RESULT, ANSWER], "probe5value", "probe")
     after_call = _stop(markup, header, last, followed or last, is_open)
-    return after_text, after_call if after_call.markers else after_text
+    # Where a last message ends on another stop token than the others, the two have only the call's own end in common.
+    stops_alike = markup.leading_tag(last[markup.common(last, followed) :]) in after_text.markers
+    return after_text, after_call if after_call.markers and not stops_alike else after_text
 
 
 def _stop(markup: Markup, header: str, last: str, followed: str, is_open: bool) -> Stop:

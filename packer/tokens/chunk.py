@@ -65,7 +65,8 @@ def samples_of(job: Job, chunk: Chunk) -> tuple[pa.RecordBatch | None, Json]:
         if outcome.refusal:
             entry = {"source": outcome.source, "line": outcome.line}
             entry |= {"reason": outcome.refusal.reason, "detail": outcome.refusal.detail}
-            rejected.append({**entry, "fields": outcome.fields} if outcome.fields else entry)
+            extra = {"full_length": getattr(outcome.refusal, "full_length", None), "fields": outcome.fields}
+            rejected.append(entry | {key: value for key, value in extra.items() if value})
             counts[f"rejected:{outcome.refusal.reason}"] += 1
         elif outcome.fields:
             before = dict(types)

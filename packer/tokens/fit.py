@@ -20,9 +20,10 @@ ABOUT_AN_ANSWER = Note.reasoning_dropped | Note.no_stop_token
 class OfNoUse(Exception):
     """A valid record that gives no sample."""
 
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: str, detail: str, full_length: int | None = None) -> None:
         self.reason = reason
         self.detail = detail
+        self.full_length = full_length
 
 
 def fit_moss(conversation: MossConversation, renderer: MossRenderer, limit: int, split_turns: bool) -> Fitting:
@@ -32,7 +33,7 @@ def fit_moss(conversation: MossConversation, renderer: MossRenderer, limit: int,
     lengths = [whole.ends[end - 1] for end in whole.turn_ends]
     kept = sum(length <= limit for length in lengths)
     if not kept:
-        raise _too_long("its first turn ends at", lengths[0], limit)
+        raise _too_long("its first turn ends at", lengths[0], limit, whole.full_length)
     if kept == len(lengths) and not split_turns:
         return [whole]
     samples = [_first_turns(whole, count) for count in range(1 if split_turns else kept, kept + 1)]
@@ -50,7 +51,7 @@ def fit_chat(conversation: Conversation, renderer: ChatRenderer, limit: int, spl
     if whole.full_length <= limit and not split_turns:
         return [whole]
     if not turns:
-        raise _too_long("it has", whole.full_length, limit)
+        raise _too_long("it has", whole.full_length, limit, whole.full_length)
 
     # Where the conversation can end, by turn: a count of messages and the last answer among them.
     endings = [[(_after_results(messages, turn[-1]), turn[-1])] for turn in turns]
@@ -72,7 +73,7 @@ def fit_chat(conversation: Conversation, renderer: ChatRenderer, limit: int, spl
         if samples and not split_turns:
             break
     if not samples:
-        raise _too_long("its first answer ends at", shortest, limit)
+        raise _too_long("its first answer ends at", shortest, limit, whole.full_length)
     turns_cut = len(turns) - whole_turns + (_after_results(messages, turns[-1][-1]) < len(messages))
     if turns_cut:
         samples[-1] = replace(samples[-1], full_length=max(whole.full_length, len(samples[-1].ids)), turns_cut=turns_cut)
@@ -82,7 +83,7 @@ def fit_chat(conversation: Conversation, renderer: ChatRenderer, limit: int, spl
 def pass_through(record: Pretokenized, limit: int, vocabulary_size: int) -> Sample:
     ids, trained = record.ids, record.trained
     if len(ids) > limit:
-        raise _too_long("it has", len(ids), limit)
+        raise _too_long("it has", len(ids), limit, len(ids))
     if not len(ids):
         raise OfNoUse("nothing_trained", "it has no tokens.")
     ends = np.append(np.flatnonzero(trained[1:] != trained[:-1]) + 1, len(ids))
@@ -122,5 +123,5 @@ def _after_results(messages: list, answer: int) -> int:
     return count
 
 
-def _too_long(what: str, length: int, limit: int) -> OfNoUse:
-    return OfNoUse("nothing_fits", f"{what} {length:,} tokens, over --max-length {limit}.")
+def _too_long(what: str, length: int, limit: int, full_length: int) -> OfNoUse:
+    return OfNoUse("nothing_fits", f"{what} {length:,} tokens, over --max-length {limit}.", full_length)

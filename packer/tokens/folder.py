@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from packer.encode.vocabulary import Vocabulary
 from packer.errors import PackerError
-from packer.folder.arrow import map_stream, offsets_of, sizes_of
+from packer.folder.arrow import map_stream, offsets_of, sizes_of, view
 from packer.folder.manifest import fingerprint, read_manifest, verify
 from packer.folder.staging import finished_folder
 from packer.kinds import Json
+from packer.tokens.masks import trained_counts
 
 REJECTED = "rejected.jsonl"
 
@@ -24,6 +25,7 @@ class TokensFolder:
         self.path = finished_folder(root, "tokens", "tokenize", "packer tokenize DATA")
         self.manifest = read_manifest(self.path, "settings", "counts", "rejected_checksum", "tokenizer_fingerprint")
         self.files: list[Json] = self.manifest["files"]
+        self.kept: list[str] = self.manifest["settings"]["keep"]
         self.fingerprint = fingerprint([file["checksum"] for file in self.files] + [self.manifest["rejected_checksum"]])
         self.starts = offsets_of([file["samples"] for file in self.files])  # the id of each file's first sample
 
@@ -45,8 +47,11 @@ class TokensFolder:
     def batches(self) -> Iterator[pa.RecordBatch]:
         return map(self.batch, range(len(self.files)))
 
-    def lengths(self) -> np.ndarray:
-        return np.concatenate([sizes_of(batch.column("input_ids")) for batch in self.batches()]).astype(np.int64)
+    def sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of each sample: its tokens, and its trained tokens."""
+        parts = [(sizes_of(batch.column("input_ids")), trained_counts(batch)) for batch in self.batches()]
+        lengths, trained = (np.concatenate(part, dtype=np.int64) for part in zip(*parts, strict=True))
+        return lengths, trained
 
     def sample(self, number: int) -> pa.RecordBatch:
         index = int(np.searchsorted(self.starts, number, "right")) - 1
@@ -74,3 +79,10 @@ class TokensFolder:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer_path)
+
+
+def ends_record(batch: pa.RecordBatch) -> np.ndarray:
+    """Whether each sample is the last of its record. Under --split-turns, each has one turn more than the one before."""
+    lines, turns = view(batch.column("line")), sizes_of(batch.column("turn_ends"))
+    sources = np.array(batch.column("source").to_pylist(), object)
+    return np.append((lines[1:] != lines[:-1]) | (sources[1:] != sources[:-1]) | (turns[1:] <= turns[:-1]), True)

@@ -1,9 +1,10 @@
-"""Masks and labels from the columns of tokens/."""
+"""Masks and labels from the columns of tokens/. Nothing predicts a sample's first token, so it never has loss."""
 
 import numpy as np
 import pyarrow as pa
 
-from packer.folder.arrow import offsets_of, sizes_of, view
+from packer.folder.arrow import flat, offsets_of, sizes_of, view
+from packer.kinds import NO_LOSS
 
 
 def spans_of(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
@@ -13,14 +14,23 @@ def spans_of(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
     return view(column.values.values).reshape(-1, 2)[offsets[0] : offsets[-1]], np.diff(offsets)
 
 
-def loss_mask(batch: pa.RecordBatch) -> np.ndarray:
-    """Whether each token of the samples, laid end to end, has loss. Nothing predicts a sample's first token."""
-    starts = offsets_of(sizes_of(batch.column("input_ids")))
-    spans, counts = spans_of(batch)
-    edges = np.concatenate([[0], (spans + starts[:-1].repeat(counts)[:, None]).ravel(), starts[-1:]])
-    mask = (np.arange(len(edges) - 1) % 2 == 0).repeat(np.diff(edges))
-    mask[starts[:-1]] = False
-    return mask
+def span_edges(starts: np.ndarray, spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Where loss goes off and on again in samples laid end to end, from 0 to their total length."""
+    return np.concatenate([[0], (spans + starts[:-1].repeat(counts)[:, None]).ravel(), starts[-1:]])
+
+
+def labels_of(ids: np.ndarray, lengths: np.ndarray, spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    starts = offsets_of(lengths)
+    sizes = np.diff(span_edges(starts, spans, counts))
+    labels = ids.copy()
+    labels[(np.arange(len(sizes)) % 2 == 1).repeat(sizes)] = NO_LOSS
+    labels[starts[:-1]] = NO_LOSS
+    return labels
+
+
+def batch_labels(batch: pa.RecordBatch) -> np.ndarray:
+    column = batch.column("input_ids")
+    return labels_of(flat(column), sizes_of(column), *spans_of(batch))
 
 
 def trained_counts(batch: pa.RecordBatch) -> np.ndarray:

@@ -1,0 +1,69 @@
+"""packer.check: recompute everything from the files, and hold it against the limits."""
+
+from pathlib import Path
+
+from packer.choices import DEFAULT_FOLDER
+from packer.errors import require_at_least
+from packer.gate.rules import Failures
+from packer.gate.shards import check_shards
+from packer.gate.tokens import check_tokens
+from packer.kinds import Json, PathLike
+from packer.shards.figures import figures_of
+from packer.shards.folder import ShardsFolder
+from packer.tokens.folder import REJECTED, TokensFolder
+
+DEFAULT_MAX_IDLE = 5
+DEFAULT_MAX_SPREAD = 0.01  # of the mean rank's total
+
+
+def check(
+    dir: PathLike = DEFAULT_FOLDER,
+    *,
+    max_spread: int | None = None,
+    max_idle: float | None = None,
+    max_rejected: float | None = None,
+    min_trained: float | None = None,
+) -> Json:
+    """Do what `packer check` does, and return what its `--json` prints. A failed check has `"ok": False`."""
+    require_at_least(0, max_spread=max_spread, max_idle=max_idle, max_rejected=max_rejected, min_trained=min_trained)
+    root, failures = Path(dir), Failures()
+    figures = _recompute(root, failures)
+    if "rejected_percent" in figures:
+        if max_rejected is not None and (share := figures["rejected_percent"]) > max_rejected:
+            failures.add(root / REJECTED, "max_rejected", f"{share:.2f}% of records are rejected, over {max_rejected:g}%.")
+        if min_trained is not None and (share := figures["trained_percent"]) < min_trained:
+            failures.add(root / "tokens", "min_trained", f"{share:.2f}% of tokens are trained, under {min_trained:g}%.")
+    if "spread" in figures:
+        settings = figures["settings"]
+        cost = settings["cost"]
+        max_idle = DEFAULT_MAX_IDLE if max_idle is None else max_idle
+        if max_spread is None and cost == "tokens":
+            max_spread = int(DEFAULT_MAX_SPREAD * figures["tokens"] / settings["dp"])
+        figures["limits"] = {"max_spread": max_spread, "max_idle": max_idle}
+        way_out = "Balance with --method best and a larger --batch-size or --max-tokens, or raise"
+        if max_spread is not None and figures["spread"] > max_spread:
+            detail = f"the spread is {figures['spread']:,} tokens, over {max_spread:,}. {way_out} --max-spread."
+            failures.add(root / "shards", "max_spread", detail)
+        if (idle := figures["idle_percent"][cost]) > max_idle:
+            detail = f"the idle in {cost} is {idle:.3g}%, over {max_idle:g}%. {way_out} --max-idle."
+            failures.add(root / "shards", "max_idle", detail)
+    return {"ok": not failures, "failures": list(failures), **figures}
+
+
+def _recompute(root: Path, failures: Failures) -> Json:
+    """As many figures as the files allow."""
+    with failures.watching(root / "tokens", "finished"):
+        tokens = TokensFolder(root)
+    if failures or (recount := check_tokens(tokens, failures)) is None:
+        return {}
+    figures = {
+        "records": recount.kept + recount.rejected,
+        "rejected": recount.rejected,
+        "rejected_percent": 100 * recount.rejected / (recount.kept + recount.rejected),
+        "trained_percent": float(100 * recount.trained.sum() / recount.lengths.sum()),
+    }
+    with failures.watching(root / "shards", "made_from_tokens"):
+        shards = ShardsFolder(root)
+    if failures or (plan := check_shards(shards, tokens, recount, failures)) is None:
+        return figures
+    return {**figures, "settings": shards.settings, **figures_of(plan, recount.lengths, shards.settings)}
