@@ -95,7 +95,8 @@ def _on_ray(function: Callable, tasks: Iterable, address: str) -> Iterator:
             ray.init(address, logging_level="error", log_to_driver=False, include_dashboard=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PackerError(
-                f"cannot reach Ray at {address}: {error}", "Give the address that `ray start` printed, or `--ray local`."
+                f"cannot reach Ray at {address}: {error}",
+                "Give the address that `ray start` printed, or `--ray local`.",
             ) from None
     in_flight: deque = deque()
     try:

@@ -68,7 +68,9 @@ def _fast_refusal(pipeline: Json) -> str | None:
         removes_text = step.get("behavior") == "Removed" and not step.get("invert")
         if step["type"] not in KEEPING or replaces_text or removes_text:
             return f"the tokenizer's {step['type']} step changes text"
-        adds |= step["type"] == "Prepend" or step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
+        adds |= (
+            step["type"] == "Prepend" or step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
+        )
     # A sum shows that characters were added or dropped, but not both.
     if adds and any(token["lstrip"] or token["rstrip"] for token in pipeline["added_tokens"]):
         return "the tokenizer both adds and strips spaces"

@@ -96,7 +96,9 @@ class Encoder:
         budget = max(CHECKED_AT_LEAST, size * CHECKED_SHARE)
         for index in np.random.default_rng(len(ids)).permutation(usable):
             if ids[offsets[index] : offsets[index + 1]].tolist() != self.reference.ids(texts[index]):
-                raise FastEncoderFailed(f"fastokens and transformers disagree on a text that starts {texts[index][:40]!r}")
+                raise FastEncoderFailed(
+                    f"fastokens and transformers disagree on a text that starts {texts[index][:40]!r}"
+                )
             budget -= len(texts[index])
             if budget <= 0:
                 return

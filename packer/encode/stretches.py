@@ -59,7 +59,9 @@ def _token_ends(
     stretch, token, token_start = np.concatenate([left, left + 1]), np.tile(token, 2), np.tile(token_start, 2)
     start, end = np.maximum(token_start, edges[stretch]), np.minimum(tokens.ends[token], edges[stretch + 1])
     piece = np.searchsorted(piece_starts, token_start, "right") - 1
-    places = zip(piece.tolist(), (start - piece_starts[piece]).tolist(), (end - piece_starts[piece]).tolist(), strict=True)
+    places = zip(
+        piece.tolist(), (start - piece_starts[piece]).tolist(), (end - piece_starts[piece]).tolist(), strict=True
+    )
     blank = np.array([pieces[index][first:last].isspace() for index, first, last in places])
     trained = codes[stretch] & TRAINED > 0
     claim = np.where(start >= end, -1, np.where(blank, trained, 3 - trained))

@@ -18,6 +18,12 @@ def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     return offsets
 
 
+def positions_in(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, 2 and so on, from 0 again for each size."""
+    offsets = offsets_of(sizes)
+    return np.arange(offsets[-1]) - offsets[:-1].repeat(sizes)
+
+
 def numbers(values: Sequence[int] | np.ndarray, dtype: type = np.int32) -> pa.Array:
     array: np.ndarray = np.ascontiguousarray(values, dtype)
     return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), array.size, [None, pa.py_buffer(array)])

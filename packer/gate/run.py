@@ -30,7 +30,9 @@ def check(
     figures = _recompute(root, failures)
     if "rejected_percent" in figures:
         if max_rejected is not None and (share := figures["rejected_percent"]) > max_rejected:
-            failures.add(root / REJECTED, "max_rejected", f"{share:.2f}% of records are rejected, over {max_rejected:g}%.")
+            failures.add(
+                root / REJECTED, "max_rejected", f"{share:.2f}% of records are rejected, over {max_rejected:g}%."
+            )
         if min_trained is not None and (share := figures["trained_percent"]) < min_trained:
             failures.add(root / "tokens", "min_trained", f"{share:.2f}% of tokens are trained, under {min_trained:g}%.")
     if "spread" in figures:

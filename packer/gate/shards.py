@@ -66,7 +66,9 @@ def _require_true_rows(batch: pa.RecordBatch, maker: RowMaker) -> None:
     for name in expected.schema.names:
         found, wanted = batch.column(name), expected.column(name)
         # Arrow holds that NaN differs from itself.
-        same = found.equals(wanted) or (name in maker.tokens.kept and repr(found.to_pylist()) == repr(wanted.to_pylist()))
+        same = found.equals(wanted) or (
+            name in maker.tokens.kept and repr(found.to_pylist()) == repr(wanted.to_pylist())
+        )
         source = "no-loss spans" if name == "labels" else "samples"
         require(same, f"its {name} do not match the {source} in tokens/.")
 

@@ -47,7 +47,10 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
         return None
     with failures.watching(tokens.path / MANIFEST, "records"):
         read = tokens.manifest["counts"]["records"]
-        require(kept + rejected == read, f"says {read:,} records were read, but {kept:,} are kept and {rejected:,} rejected.")
+        require(
+            kept + rejected == read,
+            f"says {read:,} records were read, but {kept:,} are kept and {rejected:,} rejected.",
+        )
     return None if failures else Recount(np.concatenate(lengths), np.concatenate(trained), kept, rejected)
 
 

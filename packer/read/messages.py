@@ -78,7 +78,9 @@ def _message(fields: Fields) -> tuple[Json, bool]:
     if content is None and not calls and not reasoning and not any(plain_key(key) in CONTENT for key in fields.value):
         raise InvalidRecord("malformed", f"{path} is missing.")
     if (calls or reasoning) and role not in ("assistant", CALL):
-        raise InvalidRecord("malformed", f"{fields.prefix[:-1]} is a {role} message, but holds reasoning or a tool call.")
+        raise InvalidRecord(
+            "malformed", f"{fields.prefix[:-1]} is a {role} message, but holds reasoning or a tool call."
+        )
 
     message: Json = {"role": "assistant" if role == CALL else role, "content": content or ""}
     if reasoning is not None and message["role"] == "assistant":
@@ -96,7 +98,9 @@ def _is_muted(fields: Fields) -> bool:
     for name in ("weight", "loss", "train", "training"):
         value = fields.get(name)
         if value not in (None, 0, 1):
-            raise InvalidRecord("malformed", f"{fields.path(name)} is {value!r}; loss is on or off, so it must be 0 or 1.")
+            raise InvalidRecord(
+                "malformed", f"{fields.path(name)} is {value!r}; loss is on or off, so it must be 0 or 1."
+            )
         muted |= value == 0
     return muted
 
@@ -162,4 +166,6 @@ def _call(value: Any, path: str) -> Json:
 def _not_text(path: str, kind: str) -> InvalidRecord:
     kind = next((name for name in ("image", "audio", "video") if name in kind.lower()), repr(kind))
     article = "an" if kind in ("image", "audio") else "a"
-    return InvalidRecord("not_text", f"{path} holds {article} {kind} part; packer reads text only.", "Remove the record")
+    return InvalidRecord(
+        "not_text", f"{path} holds {article} {kind} part; packer reads text only.", "Remove the record"
+    )

@@ -25,7 +25,9 @@ def dataset_lines(source: Source, warnings: list[str]) -> Iterator[bytes]:
     import datasets
 
     try:
-        data = datasets.load_from_disk(source.path) if source.path else datasets.load_dataset(source.name, streaming=True)
+        data = (
+            datasets.load_from_disk(source.path) if source.path else datasets.load_dataset(source.name, streaming=True)
+        )
         if isinstance(data, dict):
             split = "train" if len(data) > 1 else next(iter(data))
             if split not in data:

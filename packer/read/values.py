@@ -70,7 +70,8 @@ def _check_characters(value: Any, path: str) -> None:
         except UnicodeEncodeError as error:
             half = f"\\u{ord(value[error.start]):04x}"
             raise InvalidRecord(
-                "not_text", f"{path.lstrip('.') or 'the record'} holds half of a character ({half}), such as a cut emoji."
+                "not_text",
+                f"{path.lstrip('.') or 'the record'} holds half of a character ({half}), such as a cut emoji.",
             ) from None
     elif isinstance(value, dict):
         for key, item in value.items():

@@ -110,7 +110,10 @@ class AnswerFinder:
         text, anchors = rendering.text, rendering.anchors
         base = anchors[run.after - 1].end if run.after > run.first else start
         limit = anchors[run.after].start if run.after < len(anchors) else len(text)
-        in_call = run.after > run.first and rendering.marked.origins[anchors[run.after - 1].origin].kind in (NAME, SPELLED)
+        in_call = run.after > run.first and rendering.marked.origins[anchors[run.after - 1].origin].kind in (
+            NAME,
+            SPELLED,
+        )
         stops = (self.after_text, self.after_call)[:: -1 if in_call else 1]
         for stop in stops:
             if match := stop.pattern.search(text, base, limit):

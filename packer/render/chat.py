@@ -4,7 +4,19 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from packer.choices import SpecialText, TrainOn
-from packer.kinds import ASSISTANT, MARKUP, ROLES, SYSTEM, TOOL, TRAINED, Conversation, Draft, Json, Note, TokenizerFacts
+from packer.kinds import (
+    ASSISTANT,
+    MARKUP,
+    ROLES,
+    SYSTEM,
+    TOOL,
+    TRAINED,
+    Conversation,
+    Draft,
+    Json,
+    Note,
+    TokenizerFacts,
+)
 from packer.render.answers import Answer, Rendering
 from packer.render.marks import SPELLED
 from packer.render.sandbox import Sandbox

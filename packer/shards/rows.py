@@ -30,7 +30,9 @@ class RowMaker:
 
     def rows(self, samples: np.ndarray, row_sizes: np.ndarray, steps: np.ndarray) -> pa.RecordBatch:
         indexes = np.searchsorted(self.tokens.starts, samples, "right") - 1
-        places = list(zip(map(self.file, indexes.tolist()), (samples - self.tokens.starts[indexes]).tolist(), strict=True))
+        places = list(
+            zip(map(self.file, indexes.tolist()), (samples - self.tokens.starts[indexes]).tolist(), strict=True)
+        )
         ids = [file.ids[file.id_offsets[n] : file.id_offsets[n + 1]] for file, n in places]
         spans = [file.spans[file.span_offsets[n] : file.span_offsets[n + 1]] for file, n in places]
         lengths = np.fromiter(map(len, ids), np.int64)

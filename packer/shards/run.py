@@ -58,7 +58,9 @@ def balance(
                 "Pass --hidden-size.",
             )
         lengths, trained = tokens.sizes()
-        plan = make_plan(lengths, settings, None if group_by is None else read_groups(tokens, group_by), tokens.describe)
+        plan = make_plan(
+            lengths, settings, None if group_by is None else read_groups(tokens, group_by), tokens.describe
+        )
         stated = {**asdict(settings), "hidden_size": hidden_size, "group_by": group_by}
         figures = figures_of(plan, lengths, stated)
         (stage.new / "shards").mkdir()

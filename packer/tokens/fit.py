@@ -76,7 +76,9 @@ def fit_chat(conversation: Conversation, renderer: ChatRenderer, limit: int, spl
         raise _too_long("its first answer ends at", shortest, limit, whole.full_length)
     turns_cut = len(turns) - whole_turns + (_after_results(messages, turns[-1][-1]) < len(messages))
     if turns_cut:
-        samples[-1] = replace(samples[-1], full_length=max(whole.full_length, len(samples[-1].ids)), turns_cut=turns_cut)
+        samples[-1] = replace(
+            samples[-1], full_length=max(whole.full_length, len(samples[-1].ids)), turns_cut=turns_cut
+        )
     return samples
 
 

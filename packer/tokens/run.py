@@ -100,7 +100,10 @@ def _write(
     files, file_types, content, first_rejected = [], [], "", ""
     size = plain_size(sources)
     tasks = ((job, stage.anywhere(), chunk) for chunk in read_chunks(sources, job.settings.skip_invalid, warnings))
-    with (stage.new / REJECTED).open("w") as rejected, closing(run_tasks(tokenize_chunk, tasks, workers, ray)) as reports:
+    with (
+        (stage.new / REJECTED).open("w") as rejected,
+        closing(run_tasks(tokenize_chunk, tasks, workers, ray)) as reports,
+    ):
         for report in reports:
             counts.update(report["counts"], chunks=1, chunks_reused=int(report["reused"]), bytes=report["bytes"])
             content = fingerprint([content, report["content"]])
@@ -113,7 +116,9 @@ def _write(
                 name = f"{len(files):08}.arrow"
                 _link(stage.saved / report["name"], folder / name)
                 samples = report["counts"]["samples"]
-                files.append({"name": name, "checksum": report["checksum"], "samples": samples, "lines": report["lines"]})
+                files.append(
+                    {"name": name, "checksum": report["checksum"], "samples": samples, "lines": report["lines"]}
+                )
                 file_types.append(report["types"][-1][1] if types else {})
             if progress:
                 progress(counts["records"], min(counts["bytes"] / size, 1) if size else None)

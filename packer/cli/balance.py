@@ -1,0 +1,83 @@
+from typing import Annotated, Any
+
+from typer import Option
+
+import packer
+from packer.choices import DEFAULT_FOLDER, Cost, Method
+from packer.cli import options
+from packer.cli.output import counted, print_json, print_table, say
+
+RANKS_A_LINE = 8
+
+
+def balance(
+    dp: Annotated[int, Option(metavar="N", help="The number of data-parallel ranks.")],
+    dir: options.Folder = DEFAULT_FOLDER,
+    batch_size: Annotated[
+        int | None,
+        Option(metavar="N", help="Samples for each rank in a step. Default: 8, unless --max-tokens is given."),
+    ] = None,
+    max_tokens: Annotated[int | None, Option(metavar="T", help="Tokens in a row, at most.")] = None,
+    cost: Annotated[Cost, Option(help="What to balance.")] = "tokens",
+    hidden_size: Annotated[int | None, Option(metavar="H", help="For flops. Default: from the model's config.")] = None,
+    group_by: Annotated[
+        str | None, Option(metavar="FIELD", help="Keep samples that share this kept field on one rank in one step.")
+    ] = None,
+    method: Annotated[Method, Option(help="kk and lpt are there to compare with.")] = "best",
+    seed: Annotated[int, Option(metavar="N", help="Decides which samples share a step.")] = 0,
+    drop_last: Annotated[bool, Option("--drop-last", help="Leave out what does not fill a step.")] = False,
+    drop_incomplete: Annotated[bool, Option("--drop-incomplete", help="Leave out groups that lost a member.")] = False,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write one shard a rank, with the same work on every rank at every step.
+
+    Example: packer balance --dp 8 --max-tokens 8192 --cost flops
+    """
+    result = packer.balance(
+        dir,
+        dp=dp,
+        batch_size=batch_size,
+        max_tokens=max_tokens,
+        cost=cost,
+        hidden_size=hidden_size,
+        group_by=group_by,
+        method=method,
+        seed=seed,
+        drop_last=drop_last,
+        drop_incomplete=drop_incomplete,
+        workers=workers,
+        ray=ray,
+    )
+    if as_json:
+        print_json(result)
+        return
+    say(f"Wrote {result['out']}")
+    totals, rows = result["rank_tokens"], plan_rows(result)
+    for first in range(0, len(totals), RANKS_A_LINE):
+        some = totals[first : first + RANKS_A_LINE]
+        rows.append((f"ranks {first}-{first + len(some) - 1}", "  ".join(f"{total:,}" for total in some)))
+    print_table(rows)
+
+
+def plan_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    settings = result["settings"]
+    rows = [
+        (
+            "samples",
+            f"{result['samples']:,} in {result['rows']:,} rows, {result['steps']:,} steps on {settings['dp']} ranks",
+        )
+    ]
+    if result["dropped"]:
+        rows.append(("dropped", f"{sum(result['dropped'].values()):,}{counted(result['dropped'])}"))
+    if "fill_percent" in result:
+        above = f"{result['rows_above_bound_percent']:.2f}% more rows than the lower bound of {result['fewest_rows']:,}"
+        rows.append(("fill", f"{result['fill_percent']:.2f}%; {above}"))
+    rows.append(("spread", f"{result['spread']:,} of {result['tokens'] // settings['dp']:,} tokens a rank"))
+    for cost, idle in result["idle_percent"].items():
+        assumed = "; hidden size assumed, see --hidden-size" if cost == "flops" and not settings["hidden_size"] else ""
+        rows.append(
+            (f"idle in {cost}", f"{idle:.3f}% (a plain shuffle: {result['shuffled_idle_percent'][cost]:.1f}%{assumed})")
+        )
+    return rows

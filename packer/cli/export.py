@@ -1,0 +1,33 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from packer.choices import DEFAULT_FOLDER, Target
+from packer.cli import options
+from packer.cli.output import print_json, say
+
+
+def export(
+    to: Annotated[Target, Option(help="The trainer or format.")],
+    out: Annotated[Path, Option(metavar="PATH", help="A Parquet file for trl, hf and megatron; else a folder.")],
+    dir: options.Folder = DEFAULT_FOLDER,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write the data for a trainer, and print the settings that keep its order and masks.
+
+    Example: packer export --to trl --out train.parquet
+    """
+    from packer.export.run import export
+
+    result = export(Path(dir), to, out)
+    if as_json:
+        print_json(result)
+        return
+    say(f"Wrote {result['rows']:,} rows to {result['out']}")
+    for owner, settings in result["settings"].items():
+        say(f"\n{owner}:")
+        for name, value in settings.items():
+            say(f"  {name}: {json.dumps(value)}" if to == "datasets" else f"  {name}={value!r},")
+    say("\n" + "\n".join(result["advice"]))

@@ -1,0 +1,134 @@
+import json
+import os
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, style
+
+from packer.choices import DEFAULT_FOLDER, DEFAULT_MAX_LENGTH
+from packer.cli import options
+from packer.cli.output import print_json, print_table, say
+from packer.errors import UsageError
+from packer.visible import visible, visible_line
+
+EXCERPT = 48
+
+
+def inspect(
+    path: Annotated[
+        str, Argument(metavar="DIR|DATA", help="An output folder, or raw data to preview.")
+    ] = DEFAULT_FOLDER,
+    sample: Annotated[int | None, Option(metavar="ID", help="The sample with this id, from 0.")] = None,
+    line: Annotated[str | None, Option(metavar="[FILE:]N", help="What became of this line of the input.")] = None,
+    rank: Annotated[int | None, Option(metavar="R", help="With --step: the samples of this rank.")] = None,
+    step: Annotated[int | None, Option(metavar="S", help="With --rank: the samples of this step, from 0.")] = None,
+    search: Annotated[str | None, Option(metavar="TEXT", help="Samples that hold this exact text.")] = None,
+    shortened: Annotated[bool, Option("--shortened", help="Only samples that lost turns.")] = False,
+    warnings: Annotated[bool, Option("--warnings", help="Only samples with a warning.")] = False,
+    limit: Annotated[
+        int | None, Option(metavar="N", help="Show at most this many. Default: 1, or 5 with a filter.")
+    ] = None,
+    tokens: Annotated[bool, Option("--tokens", help="List each token: position, id, role, label and text.")] = False,
+    tokenizer: options.Tokenizer = None,
+    max_length: options.MaxLength = DEFAULT_MAX_LENGTH,
+    chat_template: options.ChatTemplate = None,
+    train_on: options.TrainOnOption = None,
+    split_turns: options.SplitTurns = False,
+    special_text: options.SpecialTextOption = None,
+    template_var: options.TemplateVars = None,
+    date: options.Date = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show samples as text, with what is trained and what is masked.
+
+    Raw data is previewed with tokenize's options, and nothing is written.
+
+    Example: packer inspect data.jsonl --tokenizer Qwen/Qwen3-0.6B --line 3
+    """
+    from packer.folder.staging import WORK
+    from packer.inspect.query import Query
+
+    query = Query(sample, line, rank, step, search, shortened, warnings, limit)
+    given = (tokenizer, chat_template, train_on, split_turns, special_text, template_var, date)
+    asks_preview = any(given) or max_length != DEFAULT_MAX_LENGTH
+    is_output = any((Path(path) / name).exists() for name in ("tokens", "shards", WORK))
+    if is_output and asks_preview:
+        raise UsageError(f"{path} is already tokenized, so tokenize's options change nothing.", "Name the raw data.")
+    if is_output or not (asks_preview or path == "-" or Path(path).exists()):
+        from packer.inspect.run import inspect
+
+        result = inspect(Path(path), query, tokens)
+    else:
+        from packer.inspect.preview import preview
+        from packer.tokens.job import Settings
+
+        name, variables = options.tokenizer_or_default(tokenizer), options.parse_template_vars(template_var)
+        settings = Settings(
+            name, max_length, chat_template, train_on, split_turns, (), True, special_text, variables, date
+        )
+        result = preview(path, settings, trust_remote_code, query, tokens)
+    if as_json:
+        print_json(result)
+        return
+    for entry in result["rejected"]:
+        say(visible_line("{source}:{line} was rejected ({reason}): {detail}".format(**entry)))
+    for view in result["samples"]:
+        _print_sample(view)
+    if not (result["samples"] or result["rejected"]):
+        say("No sample matches.")
+
+
+def _print_sample(view: dict[str, Any]) -> None:
+    title = "sample" if view["sample"] is None else f"sample {view['sample']}"
+    _print_styled(visible_line(f"=== {title} from {view['source']}:{view['line']} ==="), bold=True)
+    facts = [("tokens", f"{view['length']:,}, of which {view['trained_tokens']:,} are trained")]
+    if "rank" in view:
+        facts.append(("place", "rank {rank}, step {step}, row {row}, from token {offset:,} of the row".format(**view)))
+    if view["turns_cut"]:
+        facts.append(("shortened", f"from {view['full_length']:,} tokens; turns cut: {view['turns_cut']:,}"))
+    if view["notes"]:
+        facts.append(("warnings", ", ".join(view["notes"])))
+    facts += [(name, f"{json.dumps(value, ensure_ascii=False):.200}") for name, value in view["fields"].items()]
+    print_table(facts)
+    say()
+    if "tokens" in view:
+        rows = [
+            (t["position"], _bare(t["id"]), t["role"], _bare(t["label"]), _quoted(t["text"])) for t in view["tokens"]
+        ]
+        print_table([("position", "id", "role", "label", "text"), *rows])
+    else:
+        _print_text(view["stretches"])
+    say()
+
+
+def _print_text(stretches: list[dict[str, Any]]) -> None:
+    spans = []
+    for trained, group in groupby(stretches, lambda stretch: stretch["trained"]):
+        parts = list(group)
+        text, loss = "".join(part["text"] for part in parts), "trained" if trained else "masked"
+        # The gutter tells them apart without colour, and no text can pass for it.
+        for row in visible(text).replace("\n", "↵\n").removesuffix("\n").split("\n"):
+            _print_styled(
+                f"{'TRAINED +' if trained else ' masked |'} {row}", fg="cyan" if trained else None, dim=not trained
+            )
+        roles = dict.fromkeys(part["role"] for part in parts if part["role"] != "markup") or ["markup"]
+        excerpt = text if len(text) <= EXCERPT else f"{text[: EXCERPT // 2]} … {text[-EXCERPT // 2 :]}"
+        spans.append((parts[0]["start"], parts[-1]["end"], loss, ", ".join(roles), _quoted(excerpt)))
+    say()
+    print_table([("start", "end", "loss", "roles", "text"), *spans])
+
+
+def _print_styled(line: str, **look: Any) -> None:
+    in_colour = (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
+    print(style(line, **look) if in_colour else line)
+
+
+def _bare(number: int) -> str:
+    return f"{number:>6}"
+
+
+def _quoted(text: str) -> str:
+    return f'"{text}"' if text else "(part of the next character)"

@@ -1,0 +1,56 @@
+"""The arguments that several commands take."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from packer.choices import DEFAULT_TOKENIZER, SpecialText, TrainOn
+from packer.errors import UsageError
+
+Folder = Annotated[str, Argument(metavar="DIR", help="The output folder of `packer tokenize`.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Processes to run. Default: one a core.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or start one with `local`.")]
+Tokenizer = Annotated[
+    str | None, Option(metavar="NAME|DIR", help=f"A model on the hub, or a folder. Default: {DEFAULT_TOKENIZER}.")
+]
+MaxLength = Annotated[int, Option(metavar="TOKENS", help="Keep whole turns up to this many tokens.")]
+ChatTemplate = Annotated[
+    str | None,
+    Option(metavar="model|moss|FILE", help="How to render. Default: moss for MOSS records, model for the others."),
+]
+TrainOnOption = Annotated[
+    TrainOn | None, Option(help="What has loss. Default: dialogue for MOSS markup, assistant for chat templates.")
+]
+SplitTurns = Annotated[bool, Option("--split-turns", help="Make one sample a turn, with loss on that turn only.")]
+SpecialTextOption = Annotated[
+    SpecialText | None,
+    Option(help="What a special token's spelling in a message becomes. Default: token for MOSS markup, else text."),
+]
+TemplateVars = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="Set a variable of the template; VALUE is JSON or plain text.")
+]
+Date = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The date that a template reads. Default: today.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the tokenizer run its own code.")]
+
+
+def tokenizer_or_default(name: str | None) -> str:
+    if name is None:
+        print(f"Using the default tokenizer, {DEFAULT_TOKENIZER}; name your model's with --tokenizer.", file=sys.stderr)
+    return DEFAULT_TOKENIZER if name is None else name
+
+
+def parse_template_vars(assignments: list[str] | None) -> dict[str, Any]:
+    variables = {}
+    for assignment in assignments or []:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--template-var {assignment}: has no value.", "Give NAME=VALUE.")
+        try:
+            # As text, Python's `False` would be true.
+            variables[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except ValueError:
+            variables[name] = text
+    return variables

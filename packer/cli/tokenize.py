@@ -1,0 +1,101 @@
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import packer
+from packer.choices import DEFAULT_FOLDER, DEFAULT_MAX_LENGTH
+from packer.cli import options
+from packer.cli.output import counted, print_json, print_table, say, warn
+
+
+def tokenize(
+    data: Annotated[
+        list[str],
+        Argument(metavar="DATA", help="Files, folders, globs, data sets on the hub, or - for standard input."),
+    ],
+    out: Annotated[str, Option(metavar="DIR", help="The output folder.")] = DEFAULT_FOLDER,
+    tokenizer: options.Tokenizer = None,
+    max_length: options.MaxLength = DEFAULT_MAX_LENGTH,
+    chat_template: options.ChatTemplate = None,
+    train_on: options.TrainOnOption = None,
+    split_turns: options.SplitTurns = False,
+    keep: Annotated[list[str] | None, Option(metavar="FIELD", help="Carry this field along. Can be repeated.")] = None,
+    skip_invalid: Annotated[
+        bool, Option("--skip-invalid", help="List invalid records in rejected.jsonl and go on.")
+    ] = False,
+    special_text: options.SpecialTextOption = None,
+    template_var: options.TemplateVars = None,
+    date: options.Date = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Turn chat data into token ids with exact loss masks.
+
+    Example: packer tokenize data.jsonl --tokenizer Qwen/Qwen3-0.6B --max-length 4096
+    """
+    tokenizer = options.tokenizer_or_default(tokenizer)
+    with _progress_bar() as progress:
+        result = packer.tokenize(
+            data,
+            out=out,
+            tokenizer=tokenizer,
+            max_length=max_length,
+            chat_template=chat_template,
+            train_on=train_on,
+            split_turns=split_turns,
+            keep=keep or (),
+            skip_invalid=skip_invalid,
+            special_text=special_text,
+            template_vars=options.parse_template_vars(template_var),
+            date=date,
+            workers=workers,
+            ray=ray,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+        )
+    for warning in result["warnings"]:
+        warn(warning)
+    (print_json if as_json else _print_summary)(result)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, float | None], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = ("{task.description}", progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda records, share: bar.update(
+            task, description=f"{records:,} records", total=share and 1, completed=share
+        )
+
+
+def _print_summary(result: dict[str, Any]) -> None:
+    encoder = f"the reference, since {result['encoder_reason']}" if result["encoder_reason"] else "fast"
+    if result["texts_by_reference"]:
+        encoder += f"; the reference took {result['texts_by_reference']:,} texts that it refused or gave no offsets for"
+    cut = f" ({result['turns_cut']:,} turns and {result['tokens_cut']:,} tokens cut)" if result["shortened"] else ""
+    rows = [
+        ("read", f"{result['records']:,} records"),
+        ("kept", f"{result['kept']:,}"),
+        ("shortened", f"{result['shortened']:,}{cut}"),
+        ("rejected", f"{result['rejected']:,}{counted(result['rejected_by_reason'])}"),
+        ("tokens", f"{result['tokens']:,} in {result['samples']:,} samples"),
+        ("trained", f"{result['trained_percent']:.1f}% (--train-on {', '.join(result['train_on'])})"),
+        ("encoder", encoder),
+    ]
+    if result["chunks_reused"]:
+        rows.append(("reused", f"{result['chunks_reused']:,} of {result['chunks']:,} chunks"))
+    say(f"Wrote {result['out']}/tokens")
+    print_table(rows)
+    if result["rejected"]:
+        say(f"The rejected records are listed in {result['out']}/rejected.jsonl")
