@@ -1,4 +1,4 @@
-"""A tokenizer's name to a tokenizer/ folder. transformers takes seconds to import, so the result is cached by content."""
+"""A tokenizer's name to a tokenizer/ folder, cached by content, since transformers takes seconds to import."""
 
 import os
 import shutil

@@ -92,7 +92,7 @@ def _check_caps(shards: ShardsFolder, plan: Plan, lengths: np.ndarray, failures:
         ("max_tokens", row_tokens.reshape(shards.dp, -1).max(axis=1), "a row of {:,} tokens"),
     ):
         if (limit := shards.settings[cap]) is not None:
-            for rank in np.flatnonzero(sizes > limit):
+            for rank in np.flatnonzero(sizes > limit).tolist():
                 detail = f"has {what.format(sizes[rank])}, over --{cap.replace('_', '-')} {limit}."
                 failures.add(shards.path / shard_name(rank), "caps", detail)
 

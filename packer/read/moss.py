@@ -23,7 +23,7 @@ def parse_moss(record: Fields) -> MossConversation:
         if turn is None:
             raise InvalidRecord("malformed", f"{chat.prefix}turn_{number} is missing; the record has {count} turns.")
         # Most turns have exactly the five fields.
-        texts = [turn.get(key) for key in KEYS] if type(turn) is dict and len(turn) == len(KEYS) else [None]
+        texts: list = [turn.get(key) for key in KEYS] if type(turn) is dict and len(turn) == len(KEYS) else [None]
         if set(map(type, texts)) != {str}:
             texts = _texts(Fields(turn, chat.path(f"turn{number}")))
         turns.append(texts)

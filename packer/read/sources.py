@@ -57,7 +57,7 @@ def _walk(folder: str, out: Path | None, passed_over: list[str]) -> list[str]:
     path = Path(folder)
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
         return [folder]
-    files = []
+    files: list[str] = []
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith("."):
             continue

@@ -153,8 +153,8 @@ def _runs(rendering: Rendering) -> Iterator[_Run]:
     # System text may stand anywhere, so it says nothing of where an empty message stands.
     ordered = [run for run in runs if run.message >= 0 and rendering.messages[run.message]["role"] != "system"]
     messages, anchored = [run.message for run in ordered], set(owners)
-    for index, message in enumerate(rendering.messages):
-        if message["role"] == "assistant" and index not in anchored:
+    for index in range(len(rendering.messages)):
+        if rendering.messages[index]["role"] == "assistant" and index not in anchored:
             following = bisect_left(messages, index)
             position = ordered[following].first if following < len(ordered) else len(owners)
             while position and owners[position - 1] > index:

@@ -69,7 +69,9 @@ class ChatRenderer:
             index, kind, _ = rendering.marked.origins[origin]
             if kind != SPELLED and (role := ROLES.index(rendering.messages[index]["role"])) != ASSISTANT:
                 spans.append((start, end, role, index))
-        sizes, codes, answer_ends = [], [], {}
+        sizes: list[int] = []
+        codes: list[int] = []
+        answer_ends = {}
         position, in_preamble = 0, True
         for start, end, role, index in sorted(spans):
             # The markup before the first question holds the template's own system text and the tools.

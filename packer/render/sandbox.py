@@ -58,7 +58,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             for assignment in list(tree.find_all(nodes.Assign)):
                 if isinstance(assignment.target, nodes.NSRef):
                     assignment.node = _limited(assignment.node)
-            self.template = self.from_string(tree.set_environment(self))
+            tree.set_environment(self)
+            self.template = self.from_string(tree)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise PackerError(
                 f"{name}: line {getattr(error, 'lineno', 1)} of the chat template is not valid Jinja ({error}).",

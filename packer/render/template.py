@@ -68,7 +68,7 @@ class Template:
         raise self._invalid("rewrites the record's text, so that it cannot be traced to its messages", ANOTHER)
 
     def _without_echoes(self, anchors: list[Anchor], origins: list[Origin], messages: list[Json]) -> list[Anchor]:
-        """A call's name, repeated in the header of its result, is markup. An answer that is repeated has no one place."""
+        """A call's name, repeated in the header of its result, is markup. A repeated answer has no one place."""
         kept: list[Anchor] = []
         seen = set()
         for anchor in anchors:

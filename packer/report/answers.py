@@ -21,12 +21,12 @@ def questions(stats: Json) -> list[tuple[str, str]]:
         return []
     multi, split = turns["multi_turn"], turns["one_a_turn"]
     hidden = f"{turns['hidden_size']:,}" if turns["hidden_size"] else f"{ASSUMED_HIDDEN_SIZE:,} (assumed)"
+    tokens, flops = (split[cost] / multi[cost] for cost in ("tokens", "flops"))
     cheaper = (
-        f"{'Yes' if split['tokens'] > multi['tokens'] else 'No'}. As {multi['samples']:,} multi-turn samples the kept turns "
-        f"take {multi['tokens']:,} tokens and {multi['flops']:.3g} flops. As {split['samples']:,} samples, one a turn "
-        f"(--split-turns), they take about {split['tokens']:,} tokens ({split['tokens'] / multi['tokens']:.2f} times) and "
-        f"{split['flops']:.3g} flops ({split['flops'] / multi['flops']:.2f} times). "
-        f"Flops are 6HL + L² for a sample of length L, with H = {hidden}."
+        f"{'Yes' if tokens > 1 else 'No'}. As {multi['samples']:,} multi-turn samples, the kept turns take "
+        f"{multi['tokens']:,} tokens and {multi['flops']:.3g} flops. As {split['samples']:,} samples, one a turn "
+        f"(--split-turns), they take about {split['tokens']:,} tokens ({tokens:.2f} times) and {split['flops']:.3g} "
+        f"flops ({flops:.2f} times). Flops are 6HL + L² for a sample of length L, with H = {hidden}."
     )
     share = stats["user_loss_percent"]
     human = f"{share:.1f}% of the trained tokens. --train-on assistant turns that off." if share else "None."

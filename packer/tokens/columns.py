@@ -20,7 +20,8 @@ def to_batch(outcomes: list[Outcome], types: Json) -> pa.RecordBatch:
     owner = np.arange(len(samples)).repeat(counts)
     starts = np.roll(ends, 1)
     starts[offsets_of(counts)[:-1]] = 0
-    starts, ends, codes, owner = (column[ends > starts] for column in (starts, ends, codes, owner))
+    filled = ends > starts
+    starts, ends, codes, owner = starts[filled], ends[filled], codes[filled], owner[filled]
 
     def sizes(stretches: np.ndarray) -> np.ndarray:
         return np.bincount(owner[stretches], minlength=len(samples))

@@ -82,7 +82,7 @@ class TokensFolder:
 
 
 def ends_record(batch: pa.RecordBatch) -> np.ndarray:
-    """Whether each sample is the last of its record. Under --split-turns, each has one turn more than the one before."""
+    """Whether each sample is the last of its record. Under --split-turns, a record's samples grow by turns."""
     lines, turns = view(batch.column("line")), sizes_of(batch.column("turn_ends"))
     sources = np.array(batch.column("source").to_pylist(), object)
     return np.append((lines[1:] != lines[:-1]) | (sources[1:] != sources[:-1]) | (turns[1:] <= turns[:-1]), True)

@@ -97,7 +97,8 @@ def _write(
     counts: Counter = Counter()
     warnings: list[str] = []
     types: Json = {}
-    files, file_types, content, first_rejected = [], [], "", ""
+    files: list[Json] = []
+    file_types, content, first_rejected = [], "", ""
     size = plain_size(sources)
     tasks = ((job, stage.anywhere(), chunk) for chunk in read_chunks(sources, job.settings.skip_invalid, warnings))
     with (

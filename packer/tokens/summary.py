@@ -8,11 +8,11 @@ TOTALS = ("records", "kept", "shortened", "samples", "tokens", "trained_tokens",
 LEFT_OUT = ("turns_past_num_turns", "turns_without_loss")
 # What each note means, for a count of them.
 NOTES = {
-    "special_text": "spellings of special tokens stand in the data's own text; --special-text decides how they are encoded.",
-    "reasoning_dropped": "earlier answers lost their reasoning, as the template does at inference; --split-turns trains on it.",
+    "special_text": "times, the data's own text spells a special token; --special-text decides what it becomes.",
+    "reasoning_dropped": "earlier answers lost their reasoning to the template; --split-turns trains on it.",
     "no_stop_token": "answers end in no stop token of this tokenizer, so the model will not learn to stop there.",
     "stop_token_added": "last answers got the stop token that the template leaves out.",
-    "text_changed": "texts were changed by the template or the tokenizer (normalized, or a character is not in its vocabulary).",
+    "text_changed": "texts were changed by the template or the tokenizer (normalized, or not in its vocabulary).",
     "unknown_ids": "samples hold ids that the tokenizer does not have; name the right one with --tokenizer.",
 }
 
