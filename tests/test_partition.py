@@ -71,10 +71,10 @@ def test_kk_gives_the_parts_of_verl_and_the_default_is_never_heavier(problem):
     assert heaviest(lengths, get_seqlen_balanced_partitions(lengths, count, equal_size)) <= heaviest(lengths, theirs)
 
 
-@given(st.lists(st.integers(1, 2000), min_size=6, max_size=6), st.integers(2, 3))
-def test_a_few_lengths_are_split_as_evenly_as_can_be(lengths, count):
-    parts = get_seqlen_balanced_partitions(lengths, count, True)
-    assert heaviest(lengths, parts) == lightest_split(lengths, count, 6 // count)
+@given(st.lists(st.integers(1, 2000), min_size=8, max_size=8), st.sampled_from([2, 4]), st.booleans())
+def test_a_few_lengths_are_split_as_evenly_as_can_be(lengths, count, equal_size):
+    parts = get_seqlen_balanced_partitions(lengths, count, equal_size)
+    assert heaviest(lengths, parts) == lightest_split(lengths, count, 8 // count if equal_size else 8)
 
 
 @pytest.mark.parametrize(("count", "equal_size"), [(8, True), (8, False), (512, True), (77, True)])

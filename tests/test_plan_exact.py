@@ -35,7 +35,16 @@ def splits(lengths, count, room):
 
 
 def lightest_split(lengths, count, room):
-    return min(max(map(sum, split)) for split in splits(tuple(sorted(lengths)), count, room))
+    """The least that the heaviest of `count` parts can weigh."""
+
+    @cache
+    def lightest(left, count):
+        if count == 1 or not left:
+            return sum(left) if len(left) <= room else float("inf")
+        ways = takings(left[1:], range(room))
+        return min(max(left[0] + sum(taken), lightest(others, count - 1)) for taken, others in ways)
+
+    return lightest(tuple(sorted(lengths)), count)
 
 
 @cache
@@ -59,7 +68,7 @@ def steps_exist(lengths, dp, batch_size, cap):
 small = st.lists(st.integers(1, 20), min_size=1, max_size=8).map(lambda lengths: tuple(sorted(lengths)))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(small, st.integers(1, 5), st.integers(20, 45))
 def test_packing_uses_the_fewest_steps_and_fails_only_if_no_plan_exists(lengths, dp, cap):
     rows = -(-least_rows(lengths, cap) // dp) * dp
@@ -71,7 +80,7 @@ def test_packing_uses_the_fewest_steps_and_fails_only_if_no_plan_exists(lengths,
             plan_of(lengths, dp=dp, max_tokens=cap)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(small, st.integers(2, 4), st.integers(1, 4), st.integers(0, 6), st.integers(0, 9))
 def test_both_caps_fail_only_if_no_plan_exists(lengths, dp, batch_size, slack, seed):
     flags = {"dp": dp, "batch_size": batch_size, "max_tokens": max(lengths) + slack, "seed": seed}

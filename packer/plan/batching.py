@@ -54,5 +54,5 @@ def _step_sizes(count: int, dp: int, room: int) -> np.ndarray:
 
 def _seated(items: Items, parts: np.ndarray, room: int, ceilings: np.ndarray, settings: Settings) -> np.ndarray:
     limits = np.where(ceilings > 0, items.costs.sum(), 0) if settings.cost == "tokens" else ceilings
-    leeway = Leeway(ceilings, limits, across_steps=False) if settings.method == "best" else None
+    leeway = Leeway(ceilings, limits, settings.token_cost, across_steps=False) if settings.method == "best" else None
     return assign_ranks(Board(items.costs, parts, len(ceilings) * settings.dp, room), settings.dp, leeway)

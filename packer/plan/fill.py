@@ -1,6 +1,6 @@
-"""Fill rows one after another, each by subset sum over the histogram of the lengths that are left."""
+"""Two ways to fill as few rows as possible. Both return the row of each item."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,8 +10,19 @@ import numpy as np
 _OFFERS = 32
 
 
+def best_fit(lengths: list[int], max_tokens: int) -> list[int]:
+    """Each item, longest first, goes into the fullest row that can take it. The better way if few lengths repeat."""
+    rows = [0] * len(lengths)
+    spaces: list[tuple[int, int]] = []
+    for item in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        at = bisect_left(spaces, (lengths[item],))
+        space, rows[item] = spaces.pop(at) if at < len(spaces) else (max_tokens, len(spaces))
+        insort(spaces, (space - lengths[item], rows[item]))
+    return rows
+
+
 def fill_rows(lengths: np.ndarray, max_tokens: int) -> np.ndarray:
-    """The row of each item. Items of one length are used in the order given."""
+    """Fill one row after another by subset sum over the lengths left. Items of one length are used in order."""
     stock = _Stock(lengths)
     used: list[int] = []
     sizes: list[int] = []

@@ -46,3 +46,13 @@ def places_in(labels: np.ndarray) -> np.ndarray:
     places = np.empty(len(labels), np.int64)
     places[stable_order(labels)] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
     return places
+
+
+def spread_out(rows: np.ndarray, count: int) -> np.ndarray:
+    """Give each empty one of `count` rows an item from a row that has several."""
+    empty = np.flatnonzero(np.bincount(rows, minlength=count) == 0)
+    rows = rows.copy()
+    # The last rows are the least full.
+    spare = np.flatnonzero(places_in(rows) > 0)
+    rows[spare[np.argsort(-rows[spare], kind="stable")[: len(empty)]]] = empty
+    return rows

@@ -2,44 +2,50 @@
 
 import numpy as np
 
-from packer.plan.fill import fill_rows
-from packer.plan.layout import places_in, sums_by
+from packer.plan.fill import best_fit, fill_rows
+from packer.plan.layout import spread_out, sums_by
 from packer.plan.measures import fewest_rows
+from packer.plan.methods import deal_evenly
 from packer.plan.search import SEARCHABLE, bundles, search_rows
-from packer.plan.starts import longest_first
 from packer.plan.swaps import level
 
-# Dealing all items afresh is tried when they are few, or small enough for it to succeed.
-_FEW_ITEMS = 5000
+# Up to this many items, the slower ways are tried too. With more, lengths repeat enough for subset sum alone.
+_FEW_ITEMS = 50_000
+# With this many items to a row, dealing them evenly nearly always stays within the cap.
 _ITEMS_A_ROW = 8
 _LEVELLED_ROWS = 1024
 
 
 def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int) -> np.ndarray | None:
     """The row of each item: few rows, none empty, and a multiple of `dp`. None if there is no such packing."""
+    few = len(lengths) <= _FEW_ITEMS
+    least = -(-fewest_rows(lengths, max_tokens) // dp)
     rows = fill_rows(lengths, max_tokens)
-    count = -(-(int(rows.max()) + 1) // dp) * dp
-    if count - dp >= fewest_rows(lengths, max_tokens):
-        fewer = _squeeze(lengths, max_tokens, count - dp, needed=count > len(lengths))
-        if fewer is not None:
-            rows, count = fewer, count - dp
-    if count > len(lengths):
-        return None
-    if len(lengths) <= _FEW_ITEMS or len(lengths) >= _ITEMS_A_ROW * count:
-        dealt = _deal(lengths, max_tokens, count)
-        if dealt is not None:
-            return dealt
-    return _level_last_rows(lengths, spread_out(rows, count), dp)
+    if few and rows.max() >= least * dp:
+        # Where lengths seldom repeat, exact sums use up the short items too soon. Rounding makes them repeat.
+        grain = min(max_tokens, 8 * int(np.ptp(lengths)) // len(lengths) + 1)
+        rounded = fill_rows(np.minimum(-(-lengths // grain), max_tokens // grain), max_tokens // grain)
+        rows = min(rows, rounded, np.array(best_fit(lengths.tolist(), max_tokens)), key=np.max)
+    steps = int(rows.max()) // dp + 1
+    if steps * dp > len(lengths):
+        steps -= 1
+        shared = _share_rows(lengths, max_tokens, steps * dp)
+        if shared is None:
+            return None
+        rows = shared
 
-
-def spread_out(rows: np.ndarray, count: int) -> np.ndarray:
-    """Give each empty one of `count` rows an item from a row that has several."""
-    empty = np.flatnonzero(np.bincount(rows, minlength=count) == 0)
-    rows = rows.copy()
-    # The last rows are the least full.
-    spare = np.flatnonzero(places_in(rows) > 0)
-    rows[spare[np.argsort(-rows[spare], kind="stable")[: len(empty)]]] = empty
-    return rows
+    # Dealt rows are the best: they are even, and each mixes long and short items. Bisect for the fewest that fit.
+    dealt = None
+    while few and least < steps:
+        middle = (least + steps) // 2
+        fewer = _deal(lengths, max_tokens, middle * dp)
+        if fewer is None:
+            least = middle + 1
+        else:
+            dealt, steps = fewer, middle
+    if dealt is None and (few or len(lengths) >= _ITEMS_A_ROW * steps * dp):
+        dealt = _deal(lengths, max_tokens, steps * dp)
+    return _level_last_rows(lengths, spread_out(rows, steps * dp), dp) if dealt is None else dealt
 
 
 def rows_to_parts(rows: np.ndarray, costs: np.ndarray, dp: int, random: np.random.Generator) -> np.ndarray:
@@ -51,22 +57,24 @@ def rows_to_parts(rows: np.ndarray, costs: np.ndarray, dp: int, random: np.rando
 
 
 def _deal(lengths: np.ndarray, max_tokens: int, count: int) -> np.ndarray | None:
-    """`count` even rows that each mix long and short items, if these come out within the cap."""
-    rows = level(lengths, np.array(longest_first(lengths.tolist(), count, None)), 1, count, None, None)
-    return rows if sums_by(rows, lengths, count).max() <= max_tokens else None
-
-
-def _squeeze(lengths: np.ndarray, max_tokens: int, count: int, needed: bool) -> np.ndarray | None:
-    """Try harder for `count` rows, where that is cheap or the plan depends on it."""
+    """`count` rows that are as even as can be, if they come out within the cap."""
+    rows = deal_evenly(lengths, np.array([len(lengths)]), count)
+    if sums_by(rows, lengths, count).max() <= max_tokens:
+        return rows
     if len(lengths) <= SEARCHABLE and (found := search_rows(lengths.tolist(), count, max_tokens, len(lengths))):
-        return np.array(found)
-    if needed:
-        order = np.argsort(lengths, kind="stable")
-        for shared in bundles(lengths[order].tolist(), len(lengths) - count, max_tokens, len(lengths)):
-            rows = np.empty_like(order)
-            rows[order] = [*shared, *range(max(shared) + 1, count)]
-            return rows
-    return _deal(lengths, max_tokens, count) if len(lengths) <= _FEW_ITEMS else None
+        return level(lengths, spread_out(np.array(found), count), 1, count, None, None)
+    return None
+
+
+def _share_rows(lengths: np.ndarray, max_tokens: int, count: int) -> np.ndarray | None:
+    """`count` rows for a few more items than that: the shortest share, and each of the others has a row to itself."""
+    order = np.argsort(lengths, kind="stable")
+    shared = next(bundles(lengths[order].tolist(), len(lengths) - count, max_tokens, len(lengths)), None)
+    if shared is None:
+        return None
+    rows = np.empty_like(order)
+    rows[order] = [*shared, *range(max(shared) + 1, count)]
+    return rows
 
 
 def _level_last_rows(lengths: np.ndarray, rows: np.ndarray, dp: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from packer.plan.layout import stable_order, sums_by
 from packer.plan.measures import MAX_TOTAL_COST
+from packer.plan.search import EASY, search_lighter
 from packer.plan.starts import back_and_forth, karmarkar_karp, longest_first
 from packer.plan.swaps import Cap, level
 
@@ -53,6 +54,8 @@ def _split(lengths: np.ndarray, count: int, equal_size: bool) -> np.ndarray:
         start = min((parts for parts in starts if len(set(parts[:blanks].tolist())) == blanks), key=heaviest)
         if heaviest(start) < heaviest(parts) or real <= _SHORT_LIST:
             parts = min(parts, level(lengths, start, 1, count, room, cap), key=heaviest)
+        if real <= EASY and not blanks:
+            parts = search_lighter(lengths, parts, count, room or real)
     return parts[blanks:]
 
 

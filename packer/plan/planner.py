@@ -8,7 +8,7 @@ from packer.errors import PackerError
 from packer.plan.batching import batch_items
 from packer.plan.cutting import cut_parts
 from packer.plan.items import Groups, Items, gather_items
-from packer.plan.layout import Plan, heaviest_parts, sums_by
+from packer.plan.layout import Plan, heaviest_parts, stable_order, sums_by
 from packer.plan.packing import pack_rows, rows_to_parts
 from packer.plan.settings import Settings
 from packer.plan.swaps import Board, Cap, level
@@ -36,7 +36,7 @@ def make_plan(lengths: np.ndarray, settings: Settings, groups: Groups | None, de
         kept, parts = _packed(shuffled, settings, random, noun)
     else:
         kept, parts = _batched(shuffled, settings, settings.batch_size, noun)
-    last = np.setdiff1d(items.samples, kept.samples, assume_unique=True) if len(kept) < len(items) else incomplete[:0]
+    last = items.samples[~np.isin(items.samples, kept.samples)]
     dropped = {"last": np.sort(last), "incomplete_group": incomplete}
     return _lay_out(kept, parts, settings, {reason: ids for reason, ids in dropped.items() if len(ids)})
 
@@ -93,14 +93,15 @@ def _packed(items: Items, settings: Settings, random: np.random.Generator, noun:
         items, rows, count = items[kept], np.unique(rows[kept], return_inverse=True)[1], count - count % dp
 
     parts = rows_to_parts(rows, items.costs, dp, random)
-    # By tokens, the ceiling is the cap; by flops, a swap has to mind both.
+    # By tokens, a swap that raises no step's heaviest row keeps the cap by itself.
     cap = None if settings.cost == "tokens" else Cap(items.lengths, max_tokens)
     leeway = None
     if settings.method == "best":
         parts = level(items.costs, parts, count // dp, dp, None, cap)
         heaviest = heaviest_parts(parts, items.costs, count // dp, dp)
         limits = heaviest if cap else np.full_like(heaviest, max_tokens)
-        leeway = Leeway(np.minimum(limits, heaviest + heaviest // 200 + 1), limits, across_steps=True)
+        half_a_percent_more = np.minimum(limits, heaviest + heaviest // 200 + 1)
+        leeway = Leeway(half_a_percent_more, limits, settings.token_cost, across_steps=True)
     return items, assign_ranks(Board(items.costs, parts, count, None, cap), dp, leeway)
 
 
@@ -116,7 +117,7 @@ def _lay_out(items: Items, parts: np.ndarray, settings: Settings, dropped: dict[
     np.maximum.at(counts, steps, cuts + 1)
     rows = ranks * counts.sum() + (counts.cumsum() - counts)[steps] + cuts
     return Plan(
-        samples=items.samples[np.argsort(rows, kind="stable")],
+        samples=items.samples[stable_order(rows)],
         row_sizes=np.bincount(rows).reshape(settings.dp, -1),
         row_steps=np.repeat(np.arange(len(counts)), counts),
         dropped=dropped,

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from packer.plan.layout import spread_out, sums_by
+
 # More items than this are left to the heuristics.
 SEARCHABLE = 24
+# Up to this many, a search nearly always ends well within its bound.
+EASY = 12
 _NODES = 2000
 
 
@@ -40,6 +46,13 @@ def search_rows(lengths: list[int], count: int, max_tokens: int, room: int) -> l
         return False
 
     return rows if place(0, count * max_tokens - sum(lengths)) else None
+
+
+def search_lighter(costs: np.ndarray, parts: np.ndarray, count: int, room: int) -> np.ndarray:
+    """The split with the lightest heaviest part that a search finds. Swaps miss one that takes three parts to reach."""
+    while lighter := search_rows(costs.tolist(), count, int(sums_by(parts, costs, count).max()) - 1, room):
+        parts = spread_out(np.array(lighter), count)
+    return parts
 
 
 def bundles(ascending: list[int], saving: int, max_tokens: int, room: int) -> Iterator[list[int]]:

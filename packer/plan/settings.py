@@ -21,6 +21,11 @@ class Settings:
     drop_last: bool
     drop_incomplete: bool
 
+    @property
+    def token_cost(self) -> int:
+        """The cost of a sample of one token."""
+        return 1 if self.cost == "tokens" else 6 * self.hidden_size + 1
+
     def __post_init__(self) -> None:
         require_at_least(
             1, dp=self.dp, batch_size=self.batch_size, max_tokens=self.max_tokens, hidden_size=self.hidden_size

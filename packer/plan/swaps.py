@@ -59,6 +59,9 @@ class Board:
         """For each pair, a swap that moves from 1 to `most` of cost, and as near half of that as can be; else 0."""
         width = self._slots.shape[1]
         most = np.minimum(most, self.loads[givers] - 1)  # so that no part is emptied
+        if self._cap:
+            # The best swap may be over the cap, and would be in every round. Smaller aims find others.
+            most = -(-most >> self._random.integers(4, size=len(most)) * self._random.integers(2, size=len(most)))
         swaps = Swaps(givers, takers, np.zeros_like(most), *np.zeros((2, len(most), 2), np.int64))
         misses = most + 1
         for left, right in self._choices(width):
@@ -160,6 +163,6 @@ def level(costs: np.ndarray, parts: np.ndarray, steps: int, dp: int, room: int |
         board.apply(swaps, swaps.moved > 0)
         before, ranges[active] = ranges[active], np.ptp(loads[active], axis=1)
         # Flops are large numbers: without a floor, swaps of no account would go on for every round.
-        helped = (swaps.moved > board.loads[givers] >> 15).reshape(len(active), -1).any(axis=1)
+        helped = swaps.moved.reshape(len(active), -1).mean(axis=1) > board.loads[order[:, 0]] >> 16
         stalled[active] = np.where(helped | (ranges[active] <= before * 0.75), 0, stalled[active] + 1)
     return board.parts()

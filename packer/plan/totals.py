@@ -20,9 +20,10 @@ class Leeway(NamedTuple):
     """How heavy swaps may make a part of each step, for the sake of the totals. 0 keeps a step's parts as they are."""
 
     to_equalize: np.ndarray
-    """If that brings the totals to within one of each other."""
+    """If that brings the totals to within `token_cost` of each other."""
     to_pass: np.ndarray
     """If the plan would otherwise fail `packer check`, and then passes."""
+    token_cost: int
     across_steps: bool
 
 
@@ -40,17 +41,18 @@ def assign_ranks(board: Board, dp: int, leeway: Leeway | None) -> np.ndarray:
     if leeway is None or len(seats) == 1:
         return seated()
     heaviest = loads.max(axis=1)
-    left = _even_out(board, seats, np.minimum(leeway.to_equalize, heaviest), leeway.across_steps, goal=1)
+    left = _even_out(board, seats, np.minimum(leeway.to_equalize, heaviest), leeway.across_steps, leeway.token_cost)
     parts = seated()
-    passing = max(1, int(loads.sum()) * _SPREAD_LIMIT // (100 * dp))
-    for ceilings, goal in (leeway.to_equalize, 1), (leeway.to_pass, passing):
-        if left <= goal:
-            break
+    passing = max(leeway.token_cost, int(loads.sum()) * _SPREAD_LIMIT // (100 * dp))
+    # A plan that is within the limit on idle stays within it.
+    most_idle = _IDLE_LIMIT if idle(loads) <= _IDLE_LIMIT else np.inf
+    aims = (leeway.to_equalize, leeway.token_cost, most_idle), (leeway.to_pass, passing, _IDLE_LIMIT)
+    for ceilings, goal, allowed in aims:
         # Small rises first, until they would be ample.
         rise = max(1, (left - goal) // (4 * len(seats)))
-        while True:
+        while left > goal:
             reached = _even_out(board, seats, np.minimum(ceilings, heaviest + rise), leeway.across_steps, goal)
-            if reached <= goal and (goal == 1 or idle(loads) <= _IDLE_LIMIT):
+            if reached <= goal and idle(loads) <= allowed:
                 return seated()
             if reached <= goal or rise > 2 * left or (ceilings <= heaviest + rise).all():
                 break
