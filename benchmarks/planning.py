@@ -23,7 +23,7 @@ Line = tuple[str, str, str, bool]
 
 DP = 8
 GROUP_SIZE = 4
-BASE = Settings(DP, None, None, "tokens", 4096, "best", 0, drop_last=False, drop_incomplete=False)
+BASE = Settings(DP, 8, None, "tokens", 4096, "best", 0, drop_last=False, drop_incomplete=False)
 MODES: dict[str, dict[str, Any]] = {
     "batches of 8": {"batch_size": 8},
     "batches of 8 by flops": {"batch_size": 8, "cost": "flops"},
@@ -48,7 +48,7 @@ def measure(lengths: np.ndarray) -> Iterator[Line]:
 
 def _plan(lengths: np.ndarray, grouped: bool = False, **flags: Any) -> Plan:
     groups = Groups(np.arange(len(lengths)) // GROUP_SIZE, np.zeros(len(lengths) // GROUP_SIZE, int), str)
-    return make_plan(lengths, replace(BASE, **flags), groups if grouped else None, str)
+    return make_plan(lengths, replace(BASE, **{"batch_size": None, **flags}), groups if grouped else None, str)
 
 
 def _timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
