@@ -102,7 +102,7 @@ def test_a_plan_keeps_the_promises_or_the_error_names_a_flag(lengths, flags, cap
         plan = plan_of(lengths, **flags, **caps)
     except PackerError as error:
         assert "--dp" in error.args[1]
-        # With one cap, two samples a rank are always enough, unless rows cannot be shared.
+        # With --batch-size alone, room for two samples a rank is always enough.
         assert len(lengths) < flags["dp"] or flags["drop_last"] or "max_tokens" in caps or caps["batch_size"] == 1
     else:
         again = plan_of(lengths, **flags, **caps)
@@ -123,6 +123,14 @@ def test_another_seed_gives_other_rows_and_length_brings_no_order(mode):
     assert steps_of(first)[0] != steps_of(second)[0]
     means = [lengths[list(step)].mean() for step in steps_of(first)]
     assert abs(np.corrcoef(means, np.arange(len(means)))[0, 1]) < 0.35
+
+
+def test_the_seed_decides_which_samples_share_a_packed_row():
+    first, second = (
+        {frozenset(row) for rows in rows_of(plan_of(range(400, 2000, 4), max_tokens=8192, seed=seed)) for row in rows}
+        for seed in (0, 1)
+    )
+    assert len(first & second) < len(first) / 4
 
 
 def test_a_short_tail_is_shared_over_the_last_two_steps():
@@ -174,6 +182,18 @@ def test_packing_by_flops_evens_the_flops():
 
 def test_packing_finds_the_only_samples_that_can_share_a_row():
     assert plan_of([100] * 3000 + [30, 30, 40], dp=3001, max_tokens=100).row_sizes.max() == 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_caps_fetch_the_only_samples_that_can_share_a_row_into_the_tail(seed):
+    plan = plan_of([30, 30, 40] + [100] * 199, dp=4, batch_size=4, max_tokens=100, seed=seed)
+    assert {0, 1, 2} in [set(rows[row]) for rows in rows_of(plan) for row in range(len(rows))]
+
+
+def test_a_large_batch_is_cut_into_about_the_fewest_rows():
+    lengths = chat_lengths(1024)
+    plan = plan_of(lengths, dp=2, batch_size=128, max_tokens=4096)
+    assert len(plan.row_steps) <= np.ceil(step_loads(plan, lengths).max(axis=1) / 4096).sum() + 2
 
 
 def test_caps_far_beyond_the_data_do_no_harm():

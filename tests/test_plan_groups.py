@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packer.errors import PackerError
+from packer.plan.items import Groups
 from packer.plan.measures import idle, step_loads
-from packer.plan.planner import Groups
 from tests.test_plan import any_flags, chat_lengths, parts_of, plan_of
 
 
@@ -47,8 +47,8 @@ def test_the_shortest_groups_share_rows_when_the_tail_needs_it():
     groups = groups_of([2] * 21)
     lengths = np.where(groups.ids < 2, 50, 100)
     for seed in range(5):
-        last = plan_of(lengths, groups, dp=2, batch_size=4, max_tokens=100, seed=seed).samples
-        assert len(last) == 42
+        plan = plan_of(lengths, groups, dp=2, batch_size=4, max_tokens=100, seed=seed)
+        assert np.count_nonzero(plan.row_sizes == 2) == 2
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,18 @@ from itertools import pairwise
 import numpy as np
 
 from packer.plan.fill import best_fit
+from packer.plan.items import Items
 from packer.plan.layout import heaviest_parts, spread_out, stable_order, sums_by
 from packer.plan.methods import deal_evenly
 from packer.plan.search import EASY, search_rows
 from packer.plan.starts import longest_first
 
 
-def cut_parts(lengths: np.ndarray, parts: np.ndarray, dp: int, max_tokens: int) -> np.ndarray | None:
+def cut_parts(items: Items, parts: np.ndarray, dp: int, max_tokens: int) -> np.ndarray | None:
     """Each sample's row within its part. None if some rank needs more rows than another of its step has samples."""
+    parts = parts.repeat(items.sizes)
     order = stable_order(parts)
-    lengths, parts, sizes = lengths[order], parts[order], np.bincount(parts)
+    lengths, parts, sizes = items.sample_lengths[order], parts[order], np.bincount(parts)
     max_tokens = min(max_tokens, int(lengths.sum()))
     by_tokens = -(-sums_by(parts, lengths, len(sizes)) // max_tokens)
     by_halves = np.bincount(parts, lengths > max_tokens // 2).astype(np.int64)

@@ -5,8 +5,8 @@ import numpy as np
 from packer.plan.fill import best_fit, fill_rows
 from packer.plan.layout import spread_out, sums_by
 from packer.plan.measures import fewest_rows
-from packer.plan.methods import deal_evenly
 from packer.plan.search import SEARCHABLE, bundles, search_rows
+from packer.plan.starts import longest_first
 from packer.plan.swaps import level
 
 # Up to this many items, the slower ways are tried too. With more, lengths repeat enough for subset sum alone.
@@ -16,7 +16,7 @@ _ITEMS_A_ROW = 8
 _LEVELLED_ROWS = 1024
 
 
-def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int) -> np.ndarray | None:
+def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.Generator) -> np.ndarray | None:
     """The row of each item: few rows, none empty, and a multiple of `dp`. None if there is no such packing."""
     few = len(lengths) <= _FEW_ITEMS
     least = -(-fewest_rows(lengths, max_tokens) // dp)
@@ -38,13 +38,13 @@ def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int) -> np.ndarray | Non
     dealt = None
     while few and least < steps:
         middle = (least + steps) // 2
-        fewer = _deal(lengths, max_tokens, middle * dp)
+        fewer = _deal(lengths, max_tokens, middle * dp, random)
         if fewer is None:
             least = middle + 1
         else:
             dealt, steps = fewer, middle
     if dealt is None and (few or len(lengths) >= _ITEMS_A_ROW * steps * dp):
-        dealt = _deal(lengths, max_tokens, steps * dp)
+        dealt = _deal(lengths, max_tokens, steps * dp, random)
     return _level_last_rows(lengths, spread_out(rows, steps * dp), dp) if dealt is None else dealt
 
 
@@ -56,9 +56,11 @@ def rows_to_parts(rows: np.ndarray, costs: np.ndarray, dp: int, random: np.rando
     return np.argsort(random.permutation(by_cost.reshape(-1, dp)).ravel(), kind="stable")[rows]
 
 
-def _deal(lengths: np.ndarray, max_tokens: int, count: int) -> np.ndarray | None:
+def _deal(lengths: np.ndarray, max_tokens: int, count: int, random: np.random.Generator) -> np.ndarray | None:
     """`count` rows that are as even as can be, if they come out within the cap."""
-    rows = deal_evenly(lengths, np.array([len(lengths)]), count)
+    # Starting from blurred lengths lets the seed decide which items share a row, even if no two are equally long.
+    blurred = lengths + random.integers(lengths // 32 + 1)
+    rows = level(lengths, np.array(longest_first(blurred.tolist(), count, None)), 1, count, None, None)
     if sums_by(rows, lengths, count).max() <= max_tokens:
         return rows
     if len(lengths) <= SEARCHABLE and (found := search_rows(lengths.tolist(), count, max_tokens, len(lengths))):

@@ -6,15 +6,12 @@ import numpy as np
 
 from packer.errors import PackerError
 from packer.plan.batching import batch_items
-from packer.plan.cutting import cut_parts
 from packer.plan.items import Groups, Items, gather_items
 from packer.plan.layout import Plan, heaviest_parts, stable_order, sums_by
 from packer.plan.packing import pack_rows, rows_to_parts
 from packer.plan.settings import Settings
 from packer.plan.swaps import Board, Cap, level
 from packer.plan.totals import Leeway, assign_ranks
-
-__all__ = ["Groups", "Plan", "make_plan"]
 
 
 def make_plan(lengths: np.ndarray, settings: Settings, groups: Groups | None, describe: Callable[[int], str]) -> Plan:
@@ -34,11 +31,12 @@ def make_plan(lengths: np.ndarray, settings: Settings, groups: Groups | None, de
     shuffled = items[random.permutation(len(items))]
     if settings.batch_size is None:
         kept, parts = _packed(shuffled, settings, random, noun)
+        cuts = np.zeros_like(kept.samples)
     else:
-        kept, parts = _batched(shuffled, settings, settings.batch_size, noun)
+        kept, parts, cuts = _batched(shuffled, settings, settings.batch_size, noun)
     last = items.samples[~np.isin(items.samples, kept.samples)]
     dropped = {"last": np.sort(last), "incomplete_group": incomplete}
-    return _lay_out(kept, parts, settings, {reason: ids for reason, ids in dropped.items() if len(ids)})
+    return _lay_out(kept, parts, cuts, settings.dp, {reason: ids for reason, ids in dropped.items() if len(ids)})
 
 
 def _require_fit(items: Items, max_tokens: int | None, describe: Callable[[int], str]) -> None:
@@ -51,7 +49,7 @@ def _require_fit(items: Items, max_tokens: int | None, describe: Callable[[int],
         )
 
 
-def _batched(items: Items, settings: Settings, batch_size: int, noun: str) -> tuple[Items, np.ndarray]:
+def _batched(items: Items, settings: Settings, batch_size: int, noun: str) -> tuple[Items, np.ndarray, np.ndarray]:
     dp, room = settings.dp, batch_size // int(items.sizes[0])
     if settings.drop_last:
         if len(items) < dp * room:
@@ -60,21 +58,21 @@ def _batched(items: Items, settings: Settings, batch_size: int, noun: str) -> tu
                 "Leave out --drop-last, or pass a smaller --batch-size or --dp.",
             )
         items = items[: len(items) - len(items) % (dp * room)]
-    parts = batch_items(items, min(room, len(items)), settings)
-    if parts is None:
+    found = batch_items(items, min(room, len(items)), settings)
+    if found is None:
         other = "a larger --batch-size" if room == 1 else "a larger --max-tokens"
         drop = f"--drop-last to leave out {len(items) % (dp * room):,} {noun}, " if len(items) > dp * room else ""
         raise PackerError(
             f"{len(items):,} {noun} cannot give {dp} ranks the same number of rows with none empty.",
             f"Pass {drop}{other}, or a --dp that divides {len(items)}.",
         )
-    return items, parts
+    return items, *found
 
 
 def _packed(items: Items, settings: Settings, random: np.random.Generator, noun: str) -> tuple[Items, np.ndarray]:
     assert settings.max_tokens is not None
     dp, max_tokens = settings.dp, min(settings.max_tokens, int(items.lengths.sum()))
-    rows = pack_rows(items.lengths, max_tokens, 1 if settings.drop_last else dp)
+    rows = pack_rows(items.lengths, max_tokens, 1 if settings.drop_last else dp, random)
     if rows is None:
         raise PackerError(
             f"{len(items):,} {noun} cannot give {dp} ranks the same number of rows with none empty: "
@@ -105,20 +103,14 @@ def _packed(items: Items, settings: Settings, random: np.random.Generator, noun:
     return items, assign_ranks(Board(items.costs, parts, count, None, cap), dp, leeway)
 
 
-def _lay_out(items: Items, parts: np.ndarray, settings: Settings, dropped: dict[str, np.ndarray]) -> Plan:
-    parts = np.repeat(parts, items.sizes)
-    steps, ranks = np.divmod(parts, settings.dp)
-    cuts = np.zeros_like(parts)
-    if settings.batch_size is not None and settings.max_tokens is not None:
-        found = cut_parts(items.sample_lengths, parts, settings.dp, settings.max_tokens)
-        assert found is not None, "batch_items has checked the only steps that can fail"
-        cuts = found
+def _lay_out(items: Items, parts: np.ndarray, cuts: np.ndarray, dp: int, dropped: dict[str, np.ndarray]) -> Plan:
+    steps, ranks = np.divmod(parts.repeat(items.sizes), dp)
     counts = np.zeros(int(steps.max()) + 1, np.int64)
     np.maximum.at(counts, steps, cuts + 1)
     rows = ranks * counts.sum() + (counts.cumsum() - counts)[steps] + cuts
     return Plan(
         samples=items.samples[stable_order(rows)],
-        row_sizes=np.bincount(rows).reshape(settings.dp, -1),
+        row_sizes=np.bincount(rows).reshape(dp, -1),
         row_steps=np.repeat(np.arange(len(counts)), counts),
         dropped=dropped,
     )

@@ -11,12 +11,6 @@ from packer.plan.search import bundles
 from packer.plan.swaps import Cap, level
 
 
-def can_cut(items: Items, parts: np.ndarray, dp: int, max_tokens: int) -> bool:
-    """Whether the steps that these items make up can be cut into rows."""
-    sample_parts = np.repeat(parts - parts.min(), items.sizes)
-    return cut_parts(items.sample_lengths, sample_parts, dp, max_tokens) is not None
-
-
 def crowded_step(
     items: Items, tail: list[int], dp: int, room: int, max_tokens: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
@@ -36,7 +30,7 @@ def crowded_step(
             ranks = np.arange(each * dp) % dp
             sizes = Cap(np.bincount(bundle_of), room)
             for candidate in level(sums_by(bundle_of, step.costs, each * dp), ranks, 1, dp, each, sizes), ranks:
-                if can_cut(step, candidate[bundle_of], dp, max_tokens):
+                if cut_parts(step, candidate[bundle_of], dp, max_tokens) is not None:
                     return chosen, candidate[bundle_of]
     return None
 
