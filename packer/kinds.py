@@ -1,6 +1,7 @@
 """The data types that the stages share."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Note(IntFlag):
 
 @dataclass(slots=True)
 class Conversation:
-    """Messages in the form that chat templates take."""
+    """Messages in the form that chat templates take. Content is text; only beside a call may it be None."""
 
     messages: list[Json]
     tools: list[Json] | None = None
@@ -40,7 +41,7 @@ class Conversation:
 @dataclass(slots=True)
 class MossConversation:
     instruction: str
-    turns: list[list[str]]  # the fields of MOSS_FIELDS, marked up; "" where the turn lacks one
+    turns: list[Sequence[str]]  # the fields of MOSS_FIELDS, marked up; "" where the turn lacks one
     turns_left_out: int = 0
 
 

@@ -1,5 +1,6 @@
 """Run one function over many tasks, in order: in this process, in a process pool or on Ray."""
 
+import gc
 import os
 import signal
 import threading
@@ -71,6 +72,7 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.1)
         os._exit(1)
 
+    gc.set_threshold(100_000)  # records make many containers and no cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=die_with_parent, daemon=True).start()
 

@@ -11,9 +11,7 @@ from packer.encode.reference import PROBES, Reference, Tokens
 from packer.encode.vocabulary import Vocabulary
 from packer.folder.arrow import offsets_of
 
-CHECKED_SHARE = 1 / 400  # the reference is some 40 times slower, so this adds a tenth to the cost of encoding
-CHECKED_AT_LEAST = 2000  # characters
-CACHE_BYTES = 8 << 20
+CHECKED_SHARE = 1 / 1000  # the reference is some 50 times slower, so this adds a twentieth to the cost of encoding
 
 
 class FastEncoderFailed(Exception):
@@ -32,6 +30,7 @@ class Encoder:
         self.reference = Reference(folder, self.vocabulary, name, trust_remote_code)
         self.special = tuple(self.vocabulary.facts.special)
         self.handed_over = 0  # texts that the fast encoder could not take
+        self.to_check = 0.0  # characters that the reference is behind its share
         self.fast: Any = None
         if fast:
             import fastokens
@@ -41,24 +40,29 @@ class Encoder:
             except ValueError as error:
                 raise FastEncoderFailed(f"fastokens cannot load the tokenizer ({error})") from None
             self.fast.no_truncation()
-            self.fast.enable_segment_cache(CACHE_BYTES)  # a system prompt is encoded once
-            self.encode([*PROBES, *(f"a {token} b{token}\n" for token in self.special[:8])], [], check_all=True)
+            self.to_check = np.inf
+            self.encode([*PROBES, *(f"a {token} b{token}\n" for token in self.special[:8])], [])
 
-    def encode(self, texts: list[str], plain: list[int], check_all: bool = False) -> Encoded:
+    def start_chunk(self) -> None:
+        self.handed_over, self.to_check = 0, 0.0
+
+    def encode(self, texts: list[str], plain: list[int]) -> Encoded:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         parts = list(self._fast_parts(texts)) if self.fast else [(np.zeros(0, np.int32), np.zeros(len(texts), int))]
         ids, counts = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
         offsets = offsets_of(counts)
-        ends = offsets_of(self.vocabulary.started.take(ids))
+        indexes = ids.astype(np.intp)
+        ends = offsets_of(self.vocabulary.started.take(indexes))
         # A running sum gives offsets only if the tokens hold every character once.
         redo = np.diff(ends[offsets]) != lengths
         if self.fast:
             if self.vocabulary.facts.composes:
                 redo |= [not unicodedata.is_normalized("NFC", text) for text in texts]
-            self._check(texts, ids, offsets, np.flatnonzero(~redo), np.inf if check_all else lengths.sum())
+            self.to_check += lengths.sum() * CHECKED_SHARE
+            self._check(texts, ids, offsets, np.flatnonzero(~redo))
             self.handed_over += int(redo.sum())
         redo[plain] = True
-        tokens = Tokens(ids, ends[1:], self.vocabulary.touched.take(ids))
+        tokens = Tokens(ids, ends[1:], self.vocabulary.touched.take(indexes))
         if not redo.any():
             return Encoded(tokens, offsets, [])
 
@@ -92,13 +96,12 @@ class Encoder:
         else:
             yield np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64))
 
-    def _check(self, texts: list[str], ids: np.ndarray, offsets: np.ndarray, usable: np.ndarray, size: float) -> None:
-        budget = max(CHECKED_AT_LEAST, size * CHECKED_SHARE)
+    def _check(self, texts: list[str], ids: np.ndarray, offsets: np.ndarray, usable: np.ndarray) -> None:
         for index in np.random.default_rng(len(ids)).permutation(usable):
+            if self.to_check <= 0:
+                return
             if ids[offsets[index] : offsets[index + 1]].tolist() != self.reference.ids(texts[index]):
                 raise FastEncoderFailed(
                     f"fastokens and transformers disagree on a text that starts {texts[index][:40]!r}"
                 )
-            budget -= len(texts[index])
-            if budget <= 0:
-                return
+            self.to_check -= len(texts[index])

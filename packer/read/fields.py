@@ -1,5 +1,6 @@
 """Take typed fields from a record, under any of their usual spellings."""
 
+from functools import lru_cache
 from typing import Any
 
 from packer.errors import InvalidRecord
@@ -9,6 +10,7 @@ from packer.read.values import parse_embedded
 JSON_TYPES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
+@lru_cache(1024)
 def plain_key(key: str) -> str:
     return key.lower().replace("_", "").replace("-", "").replace(" ", "")
 

@@ -82,7 +82,7 @@ def _message(fields: Fields) -> tuple[Json, bool]:
             "malformed", f"{fields.prefix[:-1]} is a {role} message, but holds reasoning or a tool call."
         )
 
-    message: Json = {"role": "assistant" if role == CALL else role, "content": content or ""}
+    message: Json = {"role": "assistant" if role == CALL else role, "content": content if calls else content or ""}
     if reasoning is not None and message["role"] == "assistant":
         message["reasoning_content"] = reasoning
     if calls:

@@ -1,10 +1,14 @@
 """MOSS records."""
 
+from itertools import chain
+from operator import itemgetter
+
 from packer.errors import InvalidRecord
 from packer.kinds import MOSS_FIELDS, MossConversation
 from packer.read.fields import Fields, plain_key
 
 KEYS = [field.key for field in MOSS_FIELDS]
+FIELDS_OF = itemgetter(*KEYS)
 PLAIN_KEYS = [plain_key(key) for key in KEYS]
 
 
@@ -12,6 +16,8 @@ def parse_moss(record: Fields) -> MossConversation:
     instruction = record.text("metainstruction")
     if instruction is None:
         raise InvalidRecord("malformed", "meta_instruction is missing.")
+    if (usual := _usual_turns(record.get("chat"), record.get("numturns"))) is not None:
+        return MossConversation(instruction, usual)
     chat = Fields(record.get("chat"), record.path("chat"))
     for plain, key in chat.keys.items():
         if not (plain.startswith("turn") and plain[4:].isdecimal()):
@@ -22,12 +28,18 @@ def parse_moss(record: Fields) -> MossConversation:
         turn = chat.get(f"turn{number}")
         if turn is None:
             raise InvalidRecord("malformed", f"{chat.prefix}turn_{number} is missing; the record has {count} turns.")
-        # Most turns have exactly the five fields.
-        texts: list = [turn.get(key) for key in KEYS] if type(turn) is dict and len(turn) == len(KEYS) else [None]
-        if set(map(type, texts)) != {str}:
-            texts = _texts(Fields(turn, chat.path(f"turn{number}")))
-        turns.append(texts)
+        turns.append(_texts(Fields(turn, chat.path(f"turn{number}"))))
     return MossConversation(instruction, turns, len(chat.keys) - count)
+
+
+def _usual_turns(chat: dict, count: object) -> list | None:
+    """A shortcut for a record that is spelled exactly as the published ones."""
+    try:
+        turns = [FIELDS_OF(chat[f"turn_{number}"]) for number in range(1, len(chat) + 1)]
+    except (KeyError, TypeError):
+        return None
+    has_no_more = str(count) == str(len(chat)) and sum(map(len, chat.values())) == len(KEYS) * len(chat)
+    return turns if has_no_more and set(map(type, chain.from_iterable(turns))) == {str} else None
 
 
 def _count(value: object, present: int) -> int:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from typing import Any
 
 import orjson
@@ -11,7 +12,8 @@ from packer.read.limits import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE
 
 # One pass over the bytes finds what needs a closer look: many brackets, or an integer that orjson would round.
 OUTLINE = bytes.maketrans(b"123456789{", b"000000000[")
-LONG_NUMBER = b"0" * 19
+LONG_DIGITS = b"0" * 19
+LONG_INTEGER = re.compile(rb"[:,\[]\s*-?0{19}")
 
 
 def parse_json(data: bytes | None) -> Any:
@@ -19,7 +21,7 @@ def parse_json(data: bytes | None) -> Any:
         raise InvalidRecord("too_large", TOO_LARGE, "Shorten or remove the record")
     outline = data.translate(OUTLINE)
     try:
-        value = _parse_slowly(data) if LONG_NUMBER in outline else orjson.loads(data)
+        value = _parse_slowly(data) if LONG_DIGITS in outline and LONG_INTEGER.search(outline) else orjson.loads(data)
     except orjson.JSONDecodeError:
         value = _parse_slowly(data)  # NaN and Infinity, or a better message
     if outline.count(b"[") > MAX_DEPTH:

@@ -39,7 +39,7 @@ class Rendering:
     messages: list[Json]
     marked: Marked
     anchors: list[Anchor]
-    appended: bool = False
+    appended: str = ""
 
     def role_of(self, anchor: int) -> str:
         message = self.marked.origins[self.anchors[anchor].origin].message
@@ -52,6 +52,7 @@ class AnswerFinder:
         self.after_text, self.after_call = learn_stops(sandbox, dialect, markup)
         # Rendering a generation prompt for every message would take quadratic time. Equal markup has equal prompts.
         self.starts: dict[tuple, tuple[int, str]] = {}
+        self.prefills: tuple[str, ...] = ()  # how a text starts that the generation prompt may reach into
 
     def answers(self, rendering: Rendering) -> list[Answer]:
         """In the order of the text. A stop token that the template leaves out is appended to the rendering."""
@@ -78,6 +79,7 @@ class AnswerFinder:
                 self.starts.clear()
             start, prefill = self._leave_prompt(rendering, run, floor, limit)
             self.starts[key] = (limit - start, prefill)
+            self.prefills = tuple({*self.prefills, *prefill[:1]})
         distance, prefill = self.starts[key]
         if run.first == run.after:
             return limit - distance
@@ -120,7 +122,7 @@ class AnswerFinder:
                 return match.end(), match[0]
         if run.message == len(rendering.messages) - 1 and stops[0].missing:
             rendering.text += stops[0].missing
-            rendering.appended = True
+            rendering.appended = stops[0].missing
             return len(rendering.text), stops[0].missing
         if in_call:
             tail = self._tail(rendering, run.message + 1, run.after - 1, False)

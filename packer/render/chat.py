@@ -20,8 +20,11 @@ from packer.kinds import (
 from packer.render.answers import Answer, Rendering
 from packer.render.marks import SPELLED
 from packer.render.sandbox import Sandbox
+from packer.render.skeleton import Skeleton, shape_of, skeleton_of
 from packer.render.spellings import any_of, split_around_spelled
 from packer.render.template import Template
+
+MOST_SKELETONS = 2000
 
 
 class ChatRenderer:
@@ -33,15 +36,36 @@ class ChatRenderer:
         self.added = set(facts.added)
         self.train_on = train_on
         self.special_text = special_text
+        self.skeletons: dict[tuple, Skeleton | None] = {}
 
     def draft(self, conversation: Conversation, count: int) -> tuple[Draft, dict[int, int]]:
         """The first `count` messages, and how many stretches there are up to the end of each assistant message."""
         tools = conversation.tools
         template = self.templates.get("tool_use" if tools else "default") or self.templates["default"]
         messages = template.dialect.adapt(conversation.messages[:count])
-        rendering, answers, notes = template.attribute(template.render(messages, tools), messages, tools)
+        text = template.render(messages, tools)
+        shape = None if tools or conversation.muted else shape_of(messages, template.spelled, template.finder.prefills)
+        if shape and (skeleton := self.skeletons.get(shape[0])) and (draft := skeleton.fill(text, shape[1])):
+            return draft, skeleton.answer_ends
+
+        rendering, answers, notes = template.attribute(text, messages, tools)
+        draft, answer_ends = self._draft(rendering, answers, notes, conversation.muted)
+        # Attribution may just have learnt of a prefill.
+        if (
+            shape
+            and len(self.skeletons) < MOST_SKELETONS
+            and shape_of(messages, template.spelled, template.finder.prefills)
+        ):
+            self.skeletons[shape[0]] = self.skeletons.get(shape[0]) or skeleton_of(
+                rendering, shape[1], draft, answer_ends
+            )
+        return draft, answer_ends
+
+    def _draft(
+        self, rendering: Rendering, answers: list[Answer], notes: list[tuple[int, Note]], muted: set[int]
+    ) -> tuple[Draft, dict[int, int]]:
         text = rendering.text
-        sizes, codes, answer_ends = self._stretches(rendering, answers, conversation.muted)
+        sizes, codes, answer_ends = self._stretches(rendering, answers, muted)
 
         for answer in {answer.message: answer for answer in answers}.values():
             if answer.stop not in self.added:
@@ -57,7 +81,7 @@ class ChatRenderer:
             pieces, plain = [text], []
 
         ends = list(accumulate(sizes))
-        turn_ends = list(accumulate((answer_ends[turn[-1]] for turn in answers_by_turn(messages)), max))
+        turn_ends = list(accumulate((answer_ends[turn[-1]] for turn in answers_by_turn(rendering.messages)), max))
         notes = [(bisect_right(ends, position), note) for position, note in notes]
         return Draft(pieces, sizes, codes, turn_ends, notes, plain), answer_ends
 

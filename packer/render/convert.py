@@ -1,6 +1,7 @@
 """MOSS records as messages, for a model's template, and messages as MOSS records."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 
 from packer.errors import InvalidRecord
@@ -43,7 +44,7 @@ def as_moss(conversation: Conversation) -> MossConversation:
             "tools, weights or other messages.",
             "Use --chat-template model",
         )
-    turns = []
+    turns: list[Sequence[str]] = []
     for user, answer in zip(rest[::2], rest[1::2], strict=True):
         bodies = (user["content"], answer.get("reasoning_content") or "None", "None", "None", answer["content"])
         turns.append([f"{f.header} {body}{f.marker}\n" for f, body in zip(MOSS_FIELDS, bodies, strict=True)])

@@ -28,6 +28,7 @@ class Dialect:
     in_parts: frozenset[str] = frozenset()  # the roles whose content must be a list of parts
     arguments: tuple[type, ...] = ()  # the forms that come out right; none if calls are not rendered
     null_content: bool = False  # whether a call with no text needs None for it
+    omits_content: bool = False  # whether the key can go where the record has none, as it does in transformers
     needs_ids: bool = False
     reasoning_key: str | None = None
     shows_tools: bool = False
@@ -47,8 +48,11 @@ class Dialect:
             message[self.reasoning_key] = message.pop("reasoning_content")
         if self.null_content and "tool_calls" in message and not message["content"]:
             message["content"] = None
-        elif message["role"] in self.in_parts:
-            message["content"] = [{"type": "text", "text": message["content"]}]
+        elif self.omits_content and message["content"] is None:
+            del message["content"]
+        else:
+            text = message["content"] or ""
+            message["content"] = [{"type": "text", "text": text}] if message["role"] in self.in_parts else text
         return message
 
     def _with_calls(self, message: Json) -> Json:
@@ -99,7 +103,9 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
         if str in kinds and str(ARGUMENTS) in rendering(replace(form, arguments=(dict,)), called):
             kinds = [str]
         shows_call_text = shows(form, [QUESTION, {**CALL, "content": "probe9text"}], "probe9")
-        dialect = replace(form, arguments=tuple(kinds), shows_call_text=shows_call_text)
+        without_text = [QUESTION, {**CALL, "content": None}, *([RESULT, ANSWER] if with_result else [])]
+        omits_content = shows(replace(form, omits_content=True), without_text, "probe6", "probe5")
+        dialect = replace(form, arguments=tuple(kinds), shows_call_text=shows_call_text, omits_content=omits_content)
     for answer in (CALL, ANSWER):
         keys = [replace(dialect, reasoning_key=key) for key in ("reasoning_content", "thinking", "reasoning")]
         dialect = first(keys, [QUESTION, {**answer, "reasoning_content": "probe8thought"}], "probe8") or dialect

@@ -1,6 +1,7 @@
 """The MOSS recipe: the instruction and each field are encoded on their own and joined."""
 
-from itertools import accumulate
+from itertools import accumulate, chain, cycle
+from operator import sub
 
 from packer.choices import SpecialText, TrainOn
 from packer.kinds import (
@@ -19,18 +20,18 @@ from packer.kinds import (
 from packer.render.spellings import any_of, split_around_spelled
 
 STRETCHES_A_TURN = 3 * len(MOSS_FIELDS)
-# Header, ending, their sizes, and the size of the stretch after the body. A marker counts with its body, as the stop
-# token, except after a tool result.
-FORMS = [
-    (f.header, f.marker + "\n", len(f.header), len(f.marker) + 1, len(f.marker) + 1 if f.role == TOOL else 1)
-    for f in MOSS_FIELDS
-]
+HEADERS = [field.header for field in MOSS_FIELDS]
+ENDINGS = [field.marker + "\n" for field in MOSS_FIELDS]
+# A marker counts with its body, as the stop token, except after a tool result.
+USUAL_SIZES = [size for f in MOSS_FIELDS for size in (len(f.header), 0, len(f.marker) + 1 if f.role == TOOL else 1)]
+USUAL_MARKUP = [sum(USUAL_SIZES[first : first + 3]) for first in range(0, STRETCHES_A_TURN, 3)]
 
 
 class MossRenderer:
     def __init__(self, facts: TokenizerFacts, train_on: TrainOn, special_text: SpecialText) -> None:
         self.facts = facts
         self.special = any_of(facts.special)
+        self.in_markup = len(self.special.findall(" ".join(HEADERS + ENDINGS)))
         self.special_text = special_text
         self.opening = [role | TRAINED * (train_on == "all") for role in (MARKUP, SYSTEM)]
         self.turn_codes = []
@@ -40,29 +41,26 @@ class MossRenderer:
                 self.turn_codes.append(role | TRAINED * trained)
 
     def draft(self, conversation: MossConversation) -> Draft:
-        instruction, turns = conversation.instruction, conversation.turns
+        instruction, count = conversation.instruction, len(conversation.turns)
         bos = "" if instruction.startswith(self.facts.bos) else self.facts.bos
-        pieces, bodies, sizes = [bos, instruction], ["", instruction], [len(bos), len(instruction)]
-        for turn in turns:
-            pieces += turn
-            for text, field, (header, ending, head, tail, after) in zip(turn, MOSS_FIELDS, FORMS, strict=True):
-                if text.startswith(header) and text.endswith(ending):
-                    sizes += (head, len(text) - head - after, after)
-                    bodies.append(text[head:-tail])
-                else:
-                    start, end, marker_end = body_of(text, field)
-                    last = end if field.role == TOOL else marker_end
-                    sizes += (start, last - start, len(text) - last)
-                    bodies.append(text[start:end])
-        turn_ends = list(range(2 + STRETCHES_A_TURN, len(sizes) + 1, STRETCHES_A_TURN))
+        fields = list(chain.from_iterable(conversation.turns))
+        is_usual = all(map(str.startswith, fields, HEADERS * count)) and all(map(str.endswith, fields, ENDINGS * count))
+        if is_usual:
+            sizes = USUAL_SIZES * count
+            sizes[1::3] = map(sub, map(len, fields), USUAL_MARKUP * count)
+        else:
+            sizes = list(chain.from_iterable(map(_sizes, fields, MOSS_FIELDS * count)))
+        turn_ends = list(range(2 + STRETCHES_A_TURN, len(sizes) + 3, STRETCHES_A_TURN))
         notes = [
             (end - 2, Note.no_stop_token)
-            for end, turn in zip(turn_ends, turns, strict=True)
-            if not (self.facts.has_eom and turn[-1].rstrip().endswith("<eom>"))
+            for end, turn in zip(turn_ends, conversation.turns, strict=True)
+            if not (self.facts.has_eom and (is_usual or turn[-1].rstrip().endswith("<eom>")))
         ]
-        draft = Draft(pieces, sizes, self.opening + self.turn_codes * len(turns), turn_ends, notes)
-        if self.special.search("\n".join(bodies)):
-            self._handle_spelled(draft, bodies)
+        codes = self.opening + self.turn_codes * count
+        draft = Draft([bos, instruction, *fields], [len(bos), len(instruction), *sizes], codes, turn_ends, notes)
+        if not is_usual or len(self.special.findall("".join([instruction, *fields]))) != self.in_markup * count:
+            bodies = (text[slice(*body_of(text, field)[:2])] for text, field in zip(fields, cycle(MOSS_FIELDS)))
+            self._handle_spelled(draft, ["", instruction, *bodies])
         return draft
 
     def _handle_spelled(self, draft: Draft, bodies: list[str]) -> None:
@@ -89,3 +87,9 @@ def body_of(text: str, field: MossField) -> tuple[int, int, int]:
     if text.endswith(field.marker, start, end):
         return start, end - len(field.marker), end
     return start, len(text), len(text)
+
+
+def _sizes(text: str, field: MossField) -> tuple[int, int, int]:
+    start, body_end, marker_end = body_of(text, field)
+    end = body_end if field.role == TOOL else marker_end
+    return start, end - start, len(text) - end

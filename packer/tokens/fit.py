@@ -1,7 +1,7 @@
 """A parsed record to samples that fit --max-length.
 
-Each function is a generator: it yields a draft and is sent its sample. So the drafts of a whole chunk are encoded in
-one batch, however many tries a record needs.
+Each function is a generator: it yields a draft and is sent its sample. So the drafts of many records are encoded in
+one batch, however many tries each needs.
 """
 
 from collections.abc import Generator

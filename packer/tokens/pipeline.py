@@ -22,6 +22,7 @@ from packer.tokens.job import Job
 from packer.tokens.kept import kept_values, require_all
 
 AS_GIVEN = "as given"
+BATCH_BYTES = 1 << 19  # what is encoded at once stays in the processor's cache
 
 
 @dataclass(slots=True)
@@ -75,17 +76,24 @@ class Pipeline:
             except PackerError as error:
                 raise PackerError(f"{outcome.source}:{outcome.line}: {error.args[0]}", error.args[1]) from None
 
+        def finish_waiting() -> None:
+            while batch := waiting.copy():
+                waiting.clear()
+                samples = encode_drafts([draft for _, _, draft in batch], self.encoder)
+                for (outcome, fitting, _), sample in zip(batch, samples, strict=True):
+                    advance(outcome, fitting, sample)
+
+        self.encoder.start_chunk()
+        size = 0
         for source, line, data in records_of(chunk):
             outcomes.append(outcome := Outcome(source, line))
             advance(outcome, self._samples(data, outcome, counts), None)
             if isinstance(outcome.refusal, InvalidRecord) and not self.settings.skip_invalid:
                 break
-        self.encoder.handed_over = 0
-        while waiting:
-            batch, waiting = waiting, []
-            samples = encode_drafts([draft for _, _, draft in batch], self.encoder)
-            for (outcome, fitting, _), sample in zip(batch, samples, strict=True):
-                advance(outcome, fitting, sample)
+            if (size := size + len(data or b"")) > BATCH_BYTES:
+                finish_waiting()
+                size = 0
+        finish_waiting()
         counts["texts_by_reference"] += self.encoder.handed_over
         return outcomes
 

@@ -1,0 +1,76 @@
+"""What packer is compared with. Each runs as a process of its own: python -m benchmarks.peers NAME DATA TOKENIZER."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+MAX_LENGTH = 2048
+FIELDS = ("Human", "Inner Thoughts", "Commands", "Tool Responses", "MOSS")
+
+
+def moss_recipe(record: dict, encode, max_length: int = MAX_LENGTH) -> tuple[list[int], list[tuple[int, int]]] | None:
+    """The original recipe, with its fixed 5 and 2 tokens around a tool result. The tests use it too."""
+    ids = encode(record["meta_instruction"])
+    spans = [(0, len(ids))]
+    for number in range(1, int(record["num_turns"]) + 1):
+        fields = [encode(record["chat"][f"turn_{number}"][key]) for key in FIELDS]
+        if len(ids) + sum(map(len, fields)) > max_length:
+            break
+        start = len(ids) + sum(map(len, fields[:3]))
+        spans.append((start + 5, start + len(fields[3]) - 2))
+        ids += [token for field in fields for token in field]
+    return (ids, spans) if len(spans) > 1 else None
+
+
+def plain_loop(data: Path, name: str) -> None:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    with data.open("rb") as lines:
+        for line in lines:
+            moss_recipe(json.loads(line), tokenizer.encode)
+
+
+def datasets_map(data: Path, name: str, marked_template: str) -> None:
+    import datasets
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    options = {"chat_template": Path(marked_template).read_text(), "truncation": True, "max_length": MAX_LENGTH}
+
+    def encode(record: dict) -> dict:
+        return tokenizer.apply_chat_template(record["messages"], return_assistant_tokens_mask=True, **options)
+
+    with tempfile.TemporaryDirectory(dir=data.parent) as cache:
+        records = datasets.Dataset.from_json(str(data), cache_dir=cache)
+        records.map(encode, num_proc=os.cpu_count(), remove_columns=["messages"])
+
+
+def floor(data: Path, tokenizer_json: str, part: str, parts: str) -> None:
+    """JSON parsing and the fast encoder alone, on one part of the file. Nothing is rendered, masked or written."""
+    import fastokens
+    import orjson
+
+    encoder = fastokens.Tokenizer.from_file(tokenizer_json)
+    start, end = (data.stat().st_size * (int(part) + n) // int(parts) for n in (0, 1))
+    with data.open("rb", buffering=1 << 20) as file:
+        file.seek(start)
+        if start:
+            file.readline()
+        while file.tell() < end and (lines := file.readlines(min(1 << 21, end - file.tell()))):
+            texts = []
+            for record in map(orjson.loads, lines):
+                if "chat" in record:
+                    texts.append(record["meta_instruction"])
+                    for turn in record["chat"].values():
+                        texts += turn.values()
+                else:
+                    texts += [message["content"] for message in record["messages"]]
+            encoder.encode_batch_flat(texts)
+
+
+if __name__ == "__main__":
+    peers = {"plain_loop": plain_loop, "datasets_map": datasets_map, "floor": floor}
+    peers[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -1,0 +1,105 @@
+"""Real vocabularies and templates, from the hub and from their makers' wheels in build/wheels."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+WHEELS = Path(__file__).parent.parent / "build" / "wheels"
+TEMPLATES = WHEELS / "trl" / "chat_templates"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MARKERS = ["<eoh>", "<eot>", "<eoc>", "<eor>", "<eom>"]
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def load(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text()
+
+
+def gpt2_moss():
+    tokenizer = load("openai-community/gpt2")
+    tokenizer.add_tokens(MARKERS, special_tokens=True)
+    return tokenizer
+
+
+def smol():
+    return load(SMOL)
+
+
+def every_tag():
+    """GPT-2 with the tags of all published templates as tokens."""
+    tokenizer = load("openai-community/gpt2")
+    text = "".join(path.read_text() for path in TEMPLATES.glob("*.jinja"))
+    tags = sorted(set(re.findall(r"</?[\w|｜▁-]+>|\[/?[A-Z_]{4,}\]", text)))
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "eos_token": "<eos>"})
+    tokenizer.add_tokens([tag for tag in tags if re.search("[|｜]", tag)], special_tokens=True)
+    tokenizer.add_tokens(tags)
+    return tokenizer
+
+
+def from_tiktoken(path, digits, special, **settings):
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    backend = TikTokenConverter(
+        str(WHEELS / path), pattern=WORDS.replace("DIGITS", digits), extra_special_tokens=special
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend.converted(), **settings)
+
+
+def qwen():
+    from tokenizers.normalizers import NFC
+
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokenizer = from_tiktoken("dashscope/resources/qwen.tiktoken", r"\p{N}", special, eos_token="<|im_end|>")
+    tokenizer.backend_tokenizer.normalizer = NFC()
+    tokenizer.add_tokens([f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "think") for end in ("", "/")])
+    tokenizer.chat_template = template("qwen3")
+    return tokenizer
+
+
+def llama3():
+    from tokenizers.processors import TemplateProcessing
+
+    names = ("begin_of_text", "start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag")
+    special = [f"<|{name}|>" for name in names]
+    path = "llama_models/llama3/tokenizer.model"
+    tokenizer = from_tiktoken(path, r"\p{N}{1,3}", special, bos_token=special[0], eos_token="<|eot_id|>")
+    bos = (tokenizer.bos_token, tokenizer.bos_token_id)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
+    tokenizer.chat_template = template("llama3_1")
+    return tokenizer
+
+
+def from_mistral(source, name, load_folder):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(WHEELS / "mistral_common" / "data" / source, Path(folder) / name)
+        tokenizer = load_folder(folder)
+    tokenizer.chat_template = template("mistral")
+    return tokenizer
+
+
+def mistral():
+    from transformers import LlamaTokenizer
+
+    def load_folder(folder):
+        return LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
+
+    return from_mistral("mistral_instruct_tokenizer_240323.model.v3", "tokenizer.model", load_folder)
+
+
+def tekken():
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    def load_folder(folder):
+        return convert_tekken_tokenizer(f"{folder}/tekken.json")
+
+    return from_mistral("tekken_240911.json", "tekken.json", load_folder)

@@ -1,0 +1,136 @@
+"""Every published template in the trl wheel, against transformers and against TRL's own markers."""
+
+import datetime
+import json
+import re
+from functools import cache
+
+import pytest
+
+from packer.encode.encoder import Encoder
+from packer.encode.resolve import resolve_tokenizer
+from packer.encode.stretches import encode_drafts
+from packer.errors import InvalidRecord
+from packer.kinds import TRAINED, Conversation, Note
+from packer.render.chat import ChatRenderer
+from packer.render.sandbox import Sandbox
+from tests.real_tokenizers import TEMPLATES, template
+from tests.support import ROOT, assistant, call, load_tokenizer, result, system, user
+
+NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "_training" not in path.stem)
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "NOT-tool", "parameters": CITY}}]
+# Words that start with NOT must never be trained; those that start with YES must be, wherever they are rendered.
+CONVERSATIONS = {
+    "plain": Conversation([user("NOT-one 你好"), assistant("YES-one 好 🙂"), user("NOT-two"), assistant("YES-two")]),
+    "system": Conversation([system("NOT-rules"), user("NOT-one"), assistant("YES-one")]),
+    "spaces": Conversation([user(" NOT-one\n"), assistant("\nYES-one "), user("NOT-two"), assistant(" YES-two\n\n")]),
+    "greeting": Conversation([assistant("YES-hello"), user("NOT-one"), assistant("YES-one"), user("NOT-two")]),
+    "tools": Conversation(
+        [user("NOT-one"), call("weather", city="YES-Oslo"), result("NOT-rain"), assistant("YES-wet")], TOOLS
+    ),
+    "ends_on_call": Conversation([user("NOT-one"), call("weather", None, city="YES-Oslo")]),
+    "reasoning": Conversation(
+        [
+            user("NOT-one"),
+            assistant("YES-one", reasoning_content="YES-early"),
+            user("NOT-two"),
+            assistant("YES-two", reasoning_content="YES-late"),
+        ]
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def rig(tokenizer_named, tmp_path_factory):
+    """transformers' tokenizer, and a function from a template and a conversation to what packer makes of them."""
+    name, folder = tokenizer_named("every_tag"), tmp_path_factory.mktemp("matrix") / "tokenizer"
+    resolve_tokenizer(name, False, folder)
+    encoder = Encoder(folder, name, False, fast=True)
+    facts, tokenizer = encoder.vocabulary.facts, load_tokenizer(name)
+
+    @cache
+    def renderer(name):
+        sandbox = Sandbox(template(name), name, facts.named_tokens, datetime.date.today().isoformat())
+        return ChatRenderer({"default": sandbox}, facts, "assistant", "text")
+
+    def run(name, kind):
+        conversation, dialect = CONVERSATIONS[kind], renderer(name).templates["default"].dialect
+        messages = dialect.shape(dialect.adapt(conversation.messages))
+        try:
+            (sample,) = encode_drafts([renderer(name).draft(conversation, 99)[0]], encoder)
+        except InvalidRecord as error:
+            return messages, error, []
+        stretches = zip([0, *sample.ends], sample.ends, sample.codes, strict=False)
+        return messages, sample, [tokenizer.decode(sample.ids[a:b]) for a, b, code in stretches if code & TRAINED]
+
+    return tokenizer, run
+
+
+def test_the_wheel_has_its_templates():
+    assert len(NAMES) > 100
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_equal_transformers_and_only_the_assistant_is_trained(name, rig):
+    tokenizer, run = rig
+    for kind, conversation in CONVERSATIONS.items():
+        messages, sample, trained = run(name, kind)
+        options = {"tools": conversation.tools, "chat_template": template(name)}
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception:
+            # transformers removes a null content, which is the one form in which these templates render a call.
+            assert isinstance(sample, InvalidRecord) or messages[1]["content"] is None, kind
+            continue
+        if isinstance(sample, InvalidRecord):
+            words = set(re.findall(r"(?:YES|NOT)-\w+", json.dumps([conversation.messages, conversation.tools])))
+            dropped = {word for word in words - {"YES-early"} if word not in text}
+            assert dropped or (kind == "greeting" and "no header" in sample.detail), (kind, sample.detail)
+            continue
+        appended = any(note == Note.stop_token_added for _, note in sample.notes)
+        assert (
+            sample.ids.tolist()[: -1 if appended else None]
+            == tokenizer.apply_chat_template(messages, **options)["input_ids"]
+        )
+        assert re.findall(r"(?:YES|NOT)-\w+", "".join(trained)) == re.findall(r"YES-\w+", text), kind
+        # Each answer ends on one token that is markup, and holds no header of another role.
+        assert [text for text in trained if not re.search(r"[>\]]$", text) or re.search(r"(system|user)\n", text)] == []
+
+
+def marked_text(tokenizer, name, messages, tools):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    (text,), (spans,) = render_jinja_template(
+        [messages],
+        tools,
+        chat_template=template(name),
+        return_assistant_tokens_mask=True,
+        **tokenizer.special_tokens_map,
+    )
+    return text, [text[start:end] for start, end in spans]
+
+
+def test_the_trained_text_agrees_with_trls_markers_and_the_docs_list_each_difference(rig):
+    tokenizer, run = rig
+
+    def bare(texts):
+        """Less white space, and the tags that generation prompts prefill."""
+        return re.sub(r"\s|</?think>|<\|channel>thought", "", "".join(texts))
+
+    compared, differing = set(), {}
+    for name in (name for name in NAMES if (TEMPLATES / f"{name}_training.jinja").exists()):
+        for kind in ("plain", "system", "tools", "ends_on_call", "reasoning"):
+            messages, sample, trained = run(name, kind)
+            tools = CONVERSATIONS[kind].tools
+            if isinstance(sample, InvalidRecord) or messages[1].get("content", "") is None:
+                continue
+            text, marked = marked_text(tokenizer, f"{name}_training", messages, tools)
+            if text == tokenizer.apply_chat_template(messages, tools, chat_template=template(name), tokenize=False):
+                compared.add(name)
+                if bare(trained) != bare(marked):
+                    differing[name] = (kind, trained, marked)
+    page = (ROOT / "docs" / "masks.md").read_text()
+    assert set(differing) == set(re.findall(r"`(\w+)\.jinja`", page)), differing
+    assert len(differing) <= 0.1 * len(compared)
+    assert f"{len(compared) - len(differing)} of the {len(compared)} templates" in page
