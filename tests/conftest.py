@@ -1,10 +1,13 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import packer
 from tests import real_tokenizers
+from tests.support import SAMPLES
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,3 +39,17 @@ def tokenizer_named(tmp_path_factory):
         return str(root / name)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def packed_once(tmp_path_factory, own_cache):
+    out = tmp_path_factory.mktemp("sample") / "packed"
+    packer.tokenize(SAMPLES / "moss.jsonl", out=out)
+    packer.balance(out, dp=4)
+    return out
+
+
+@pytest.fixture
+def packed(packed_once, tmp_path):
+    """The sample data, tokenized and balanced for four ranks, in a copy of the test's own."""
+    return shutil.copytree(packed_once, tmp_path / "packed")

@@ -1,5 +1,6 @@
 """Real vocabularies and templates, from the hub and from their makers' wheels in build/wheels."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -7,11 +8,11 @@ from pathlib import Path
 
 WHEELS = Path(__file__).parent.parent / "build" / "wheels"
 TEMPLATES = WHEELS / "trl" / "chat_templates"
+MISTRAL = WHEELS / "mistral_common" / "data"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MARKERS = ["<eoh>", "<eot>", "<eoc>", "<eor>", "<eom>"]
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+WORDS += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def load(name):
@@ -45,13 +46,11 @@ def every_tag():
     return tokenizer
 
 
-def from_tiktoken(path, digits, special, **settings):
+def from_tiktoken(path, pattern, special, **settings):
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    backend = TikTokenConverter(
-        str(WHEELS / path), pattern=WORDS.replace("DIGITS", digits), extra_special_tokens=special
-    )
+    backend = TikTokenConverter(str(WHEELS / path), pattern=pattern, extra_special_tokens=special)
     return PreTrainedTokenizerFast(tokenizer_object=backend.converted(), **settings)
 
 
@@ -59,7 +58,9 @@ def qwen():
     from tokenizers.normalizers import NFC
 
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer = from_tiktoken("dashscope/resources/qwen.tiktoken", r"\p{N}", special, eos_token="<|im_end|>")
+    tokenizer = from_tiktoken(
+        "dashscope/resources/qwen.tiktoken", WORDS.replace("DIGITS", r"\p{N}"), special, eos_token="<|im_end|>"
+    )
     tokenizer.backend_tokenizer.normalizer = NFC()
     tokenizer.add_tokens([f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "think") for end in ("", "/")])
     tokenizer.chat_template = template("qwen3")
@@ -72,34 +73,29 @@ def llama3():
     names = ("begin_of_text", "start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag")
     special = [f"<|{name}|>" for name in names]
     path = "llama_models/llama3/tokenizer.model"
-    tokenizer = from_tiktoken(path, r"\p{N}{1,3}", special, bos_token=special[0], eos_token="<|eot_id|>")
+    tokenizer = from_tiktoken(
+        path, WORDS.replace("DIGITS", r"\p{N}{1,3}"), special, bos_token=special[0], eos_token="<|eot_id|>"
+    )
     bos = (tokenizer.bos_token, tokenizer.bos_token_id)
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
     tokenizer.chat_template = template("llama3_1")
     return tokenizer
 
 
-def from_mistral(source, name, load_folder):
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(WHEELS / "mistral_common" / "data" / source, Path(folder) / name)
-        tokenizer = load_folder(folder)
-    tokenizer.chat_template = template("mistral")
-    return tokenizer
-
-
 def mistral():
     from transformers import LlamaTokenizer
 
-    def load_folder(folder):
-        return LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
-
-    return from_mistral("mistral_instruct_tokenizer_240323.model.v3", "tokenizer.model", load_folder)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(MISTRAL / "mistral_instruct_tokenizer_240323.model.v3", Path(folder) / "tokenizer.model")
+        return LlamaTokenizer.from_pretrained(folder, add_bos_token=True, chat_template=template("mistral"))
 
 
 def tekken():
-    from transformers.integrations.mistral import convert_tekken_tokenizer
-
-    def load_folder(folder):
-        return convert_tekken_tokenizer(f"{folder}/tekken.json")
-
-    return from_mistral("tekken_240911.json", "tekken.json", load_folder)
+    source = json.loads((MISTRAL / "tekken_240911.json").read_text())
+    config = source["config"]
+    vocabulary = source["vocab"][: config["default_vocab_size"] - config["default_num_special_tokens"]]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "tekken.tiktoken"
+        path.write_text("".join(f"{token['token_bytes']} {token['rank']}\n" for token in vocabulary))
+        settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template("mistral_medium_3_5")}
+        return from_tiktoken(path, config["pattern"], ["<s>", "</s>", "[INST]", "[/INST]"], **settings)

@@ -102,7 +102,7 @@ def result(text):
     return {"role": "tool", "content": text}
 
 
-def call(name, text="", **arguments):
+def call(name, text="", /, **arguments):
     return assistant(text, tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
 
 

@@ -51,7 +51,7 @@ def test_real_vocabularies_give_transformers_ids_and_exact_masks(vocabulary, tok
     ]
     records = [chat(user(f"Q {text}"), assistant(text), user("Q"), assistant(f"{text}!")) for text in texts]
     summary, samples = tokenized(tmp_path, records, tokenizer=name)
-    assert summary["encoder"] == "fast"
+    assert summary["encoder"] == ("reference" if vocabulary == "mistral" else "fast")
     assert summary["notes"] == ({"text_changed": 1} if vocabulary == "qwen" else {})
     for record, sample, text in zip(records, samples, texts, strict=True):
         assert sample["input_ids"] == tokenizer.apply_chat_template(record["messages"])["input_ids"]
@@ -219,9 +219,17 @@ def test_a_mask_is_never_guessed(body, words, tmp_path):
 
 
 def test_text_that_the_template_changes_is_counted(tmp_path):
-    template = own_template(tmp_path, "<|im_start|>{{ m.role }}\n{{ m.content | replace('n', '') }}<|im_end|>\n")
+    template = own_template(
+        tmp_path, "<|im_start|>{{ m.role }}\n{{ m.content | replace('U', '') | replace('T', '') }}<|im_end|>\n"
+    )
     summary, _ = tokenized(tmp_path, [TWO_TURNS], chat_template=template)
     assert summary["notes"] == {"text_changed": 2}
+
+
+def test_a_template_that_insists_on_a_system_message_still_trains_its_stop_token(tmp_path):
+    body = "{{ raise_exception('system!') if messages[0].role != 'system' }}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    _, (sample,) = tokenized(tmp_path, [TWO_TURNS], chat_template=own_template(tmp_path, body + "<|im_end|>"))
+    assert texts_of(sample) == ["Uno<|im_end|>", "Dos<|im_end|>"]
 
 
 def test_a_template_variable_moves_the_prefill(tokenizer_named, tmp_path):

@@ -45,7 +45,7 @@ def encoder_of(tokenizer_named, tmp_path_factory):
     def make(vocabulary):
         folder = tmp_path_factory.mktemp("encoder") / "tokenizer"
         resolve_tokenizer(tokenizer_named(vocabulary), False, folder)
-        return Encoder(folder, "", False, fast=True)
+        return Encoder(folder, "", False, fast=vocabulary != "mistral")
 
     return make
 

@@ -10,8 +10,8 @@ from packer.encode.reference import PROBES, load_with_transformers
 from packer.encode.vocabulary import FACTS, write_pieces
 from packer.kinds import Json, TokenizerFacts
 
-# Steps that keep every character, so that a running sum of the tokens' lengths gives their offsets.
-KEEPING = {"Sequence", "NFC", "ByteLevel", "Split", "Digits", "Metaspace", "Prepend", "Replace"}
+# Steps that fastokens has and that keep every character, so that a running sum of lengths gives offsets.
+KEEPING = {"Sequence", "NFC", "ByteLevel", "Split", "Digits", "Prepend", "Replace"}
 
 
 def describe_tokenizer(name: str, trust_remote_code: bool, folder: Path) -> None:
@@ -67,10 +67,8 @@ def _fast_refusal(pipeline: Json) -> str | None:
         replaces_text = step["type"] == "Replace" and (step["pattern"], step["content"]) != ({"String": " "}, "▁")
         removes_text = step.get("behavior") == "Removed" and not step.get("invert")
         if step["type"] not in KEEPING or replaces_text or removes_text:
-            return f"the tokenizer's {step['type']} step changes text"
-        adds |= (
-            step["type"] == "Prepend" or step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
-        )
+            return f"the tokenizer has a {step['type']} step"
+        adds |= step["type"] == "Prepend" or step.get("add_prefix_space", False)
     # A sum shows that characters were added or dropped, but not both.
     if adds and any(token["lstrip"] or token["rstrip"] for token in pipeline["added_tokens"]):
         return "the tokenizer both adds and strips spaces"

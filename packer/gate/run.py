@@ -64,7 +64,7 @@ def _recompute(root: Path, failures: Failures) -> Json:
         "rejected_percent": 100 * recount.rejected / (recount.kept + recount.rejected),
         "trained_percent": float(100 * recount.trained.sum() / recount.lengths.sum()),
     }
-    with failures.watching(root / "shards", "made_from_tokens"):
+    with failures.watching(root / "shards", "made_from_tokens" if (root / "shards").exists() else "finished"):
         shards = ShardsFolder(root)
     if failures or (plan := check_shards(shards, tokens, recount, failures)) is None:
         return figures

@@ -1,6 +1,7 @@
 """The form in which a template takes messages, learnt by trying each form on it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -69,15 +70,17 @@ class Dialect:
         return {**message, "tool_calls": calls}
 
 
-def learn_dialect(sandbox: Sandbox) -> Dialect:
-    def rendering(dialect: Dialect, messages: list[Json], tools: list[Json] | None = None) -> str:
-        try:
-            return sandbox.render(dialect.shape(dialect.adapt(messages)), tools)
-        except TemplateRefused:
-            return ""
+def probe(sandbox: Sandbox, dialect: Dialect, messages: list[Json], tools: list[Json] | None = None) -> str:
+    """The rendering, or nothing if the template refuses the messages even after a system message."""
+    for opening in ([], [SYSTEM]):
+        with suppress(TemplateRefused):
+            return sandbox.render(dialect.shape(dialect.adapt(opening + messages)), tools)
+    return ""
 
+
+def learn_dialect(sandbox: Sandbox) -> Dialect:
     def shows(dialect: Dialect, messages: list[Json], *texts: str) -> bool:
-        text = rendering(dialect, messages)
+        text = probe(sandbox, dialect, messages)
         # Python's own spelling of a list or a dict means that the template printed what it did not understand.
         return all(wanted in text for wanted in texts) and "'type': 'text'" not in text and '\\"probe' not in text
 
@@ -100,7 +103,7 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
     with_result = first(forms, [*called, RESULT, ANSWER], "probe6", "probe5", "probe3")
     if form := with_result or first(forms, called, "probe6", "probe5"):
         kinds = [kind for kind in (dict, str) if shows(replace(form, arguments=(kind,)), called, "probe6", "probe5")]
-        if str in kinds and str(ARGUMENTS) in rendering(replace(form, arguments=(dict,)), called):
+        if str in kinds and str(ARGUMENTS) in probe(sandbox, replace(form, arguments=(dict,)), called):
             kinds = [str]
         shows_call_text = shows(form, [QUESTION, {**CALL, "content": "probe9text"}], "probe9")
         without_text = [QUESTION, {**CALL, "content": None}, *([RESULT, ANSWER] if with_result else [])]
@@ -110,7 +113,9 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
         keys = [replace(dialect, reasoning_key=key) for key in ("reasoning_content", "thinking", "reasoning")]
         dialect = first(keys, [QUESTION, {**answer, "reasoning_content": "probe8thought"}], "probe8") or dialect
     openings = ([QUESTION, ANSWER], [SYSTEM, QUESTION, ANSWER], [QUESTION])
-    return replace(dialect, shows_tools=any("probe7" in rendering(dialect, messages, TOOLS) for messages in openings))
+    return replace(
+        dialect, shows_tools=any("probe7" in probe(sandbox, dialect, messages, TOOLS) for messages in openings)
+    )
 
 
 def _with_ids(messages: list[Json]) -> list[Json]:

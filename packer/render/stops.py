@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from packer.kinds import Json
-from packer.render.dialect import ANSWER, CALL, QUESTION, RESULT, Dialect
+from packer.render.dialect import ANSWER, CALL, QUESTION, RESULT, Dialect, probe
 from packer.render.markup import Markup
-from packer.render.sandbox import Sandbox, TemplateRefused
+from packer.render.sandbox import Sandbox
 from packer.render.spellings import any_of
 
 
@@ -20,20 +20,16 @@ class Stop:
 def learn_stops(sandbox: Sandbox, dialect: Dialect, markup: Markup) -> tuple[Stop, Stop]:
     """For a message that ends in text, and for one that ends in a call."""
 
-    def around(messages: list[Json], text: str, until: str) -> tuple[str, str]:
-        try:
-            rendering = sandbox.render(dialect.shape(dialect.adapt(messages)), None)
-        except TemplateRefused:
-            return "", ""
-        before, _, after = rendering.partition(text)
-        return before, after.partition(until)[0]
+    def around(messages: list[Json], text: str) -> tuple[str, str]:
+        before, _, after = probe(sandbox, dialect, messages).partition(text)
+        return before, after.partition("probe")[0]
 
-    header, last = around([QUESTION, ANSWER], ANSWER["content"], "probe")
-    _, followed = around([QUESTION, ANSWER, QUESTION, ANSWER], ANSWER["content"], "probe")
+    header, last = around([QUESTION, ANSWER], ANSWER["content"])
+    _, followed = around([QUESTION, ANSWER, QUESTION, ANSWER], ANSWER["content"])
     is_open = not last.strip()
     after_text = _stop(markup, header, last, followed or last, is_open)
-    _, last = around([QUESTION, CALL], "probe5value", "probe")
-    _, followed = around([QUESTION, CALL, RESULT, ANSWER], "probe5value", "probe")
+    _, last = around([QUESTION, CALL], "probe5value")
+    _, followed = around([QUESTION, CALL, RESULT, ANSWER], "probe5value")
     after_call = _stop(markup, header, last, followed or last, is_open)
     # Where a last message ends on another stop token than the others, the two have only the call's own end in common.
     stops_alike = markup.leading_tag(last[markup.common(last, followed) :]) in after_text.markers
