@@ -1,4 +1,4 @@
-"""The values of the flags that take a word. Kept apart so that `packer --help` imports nothing heavy."""
+"""The choices and defaults of the flags. Kept apart so that `packer --help` imports nothing heavy."""
 
 from typing import Literal
 
@@ -11,3 +11,6 @@ Target = Literal["trl", "hf", "megatron", "datasets", "jsonl"]
 DEFAULT_FOLDER = "packed"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
+# The default limits of `packer check`. The spread's is a share of the mean rank's total.
+MAX_IDLE_PERCENT = 5
+MAX_SPREAD_PERCENT = 1

@@ -93,6 +93,7 @@ def _on_ray(function: Callable, tasks: Iterable, address: str) -> Iterator:
 
     connected = ray.is_initialized()
     if not connected:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # or `--ray local` would report to Ray's makers
         try:
             ray.init(address, logging_level="error", log_to_driver=False, include_dashboard=False)
         except (ConnectionError, ValueError, RuntimeError) as error:

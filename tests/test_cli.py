@@ -98,7 +98,7 @@ def test_users_text_is_shown_and_never_acted_on(tmp_path):
         cli("inspect", out, "--line", 2),
         cli("report", out, "--out", out / "page.html"),
         cli("export", out, "--to", "trl", "--out", out / "t.parquet"),
-        cli("balance", "--dp", name, status=2),
+        cli("balance", "--dp", 1, out, name, status=2),
     ]
     for done in runs:
         text = done.stdout + done.stderr

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from packer.choices import DEFAULT_FOLDER
+from packer.choices import DEFAULT_FOLDER, MAX_IDLE_PERCENT, MAX_SPREAD_PERCENT
 from packer.errors import require_at_least
 from packer.gate.rules import Failures
 from packer.gate.shards import check_shards
@@ -11,9 +11,6 @@ from packer.kinds import Json, PathLike
 from packer.shards.figures import figures_of
 from packer.shards.folder import ShardsFolder
 from packer.tokens.folder import REJECTED, TokensFolder
-
-DEFAULT_MAX_IDLE = 5
-DEFAULT_MAX_SPREAD = 0.01  # of the mean rank's total
 
 
 def check(
@@ -38,9 +35,9 @@ def check(
     if "spread" in figures:
         settings = figures["settings"]
         cost = settings["cost"]
-        max_idle = DEFAULT_MAX_IDLE if max_idle is None else max_idle
+        max_idle = MAX_IDLE_PERCENT if max_idle is None else max_idle
         if max_spread is None and cost == "tokens":
-            max_spread = int(DEFAULT_MAX_SPREAD * figures["tokens"] / settings["dp"])
+            max_spread = MAX_SPREAD_PERCENT * figures["tokens"] // (100 * settings["dp"])
         figures["limits"] = {"max_spread": max_spread, "max_idle": max_idle}
         way_out = "Balance with --method best and a larger --batch-size or --max-tokens, or raise"
         if max_spread is not None and figures["spread"] > max_spread:

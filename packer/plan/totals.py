@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packer.choices import MAX_IDLE_PERCENT, MAX_SPREAD_PERCENT
 from packer.plan.measures import idle
 from packer.plan.swaps import Board, nearest, opponents
 
@@ -11,9 +12,6 @@ _ROUNDS = 400
 _PATIENCE = 32
 # Parts looked at in one round.
 _TRIALS = 2048
-# The default limits of `packer check`, in percent.
-_SPREAD_LIMIT = 1
-_IDLE_LIMIT = 5
 
 
 class Leeway(NamedTuple):
@@ -43,10 +41,10 @@ def assign_ranks(board: Board, dp: int, leeway: Leeway | None) -> np.ndarray:
     heaviest = loads.max(axis=1)
     left = _even_out(board, seats, np.minimum(leeway.to_equalize, heaviest), leeway.across_steps, leeway.token_cost)
     parts = seated()
-    passing = max(leeway.token_cost, int(loads.sum()) * _SPREAD_LIMIT // (100 * dp))
+    passing = max(leeway.token_cost, int(loads.sum()) * MAX_SPREAD_PERCENT // (100 * dp))
     # A plan that is within the limit on idle stays within it.
-    most_idle = _IDLE_LIMIT if idle(loads) <= _IDLE_LIMIT else np.inf
-    aims = (leeway.to_equalize, leeway.token_cost, most_idle), (leeway.to_pass, passing, _IDLE_LIMIT)
+    most_idle = MAX_IDLE_PERCENT if idle(loads) <= MAX_IDLE_PERCENT else np.inf
+    aims = (leeway.to_equalize, leeway.token_cost, most_idle), (leeway.to_pass, passing, MAX_IDLE_PERCENT)
     for ceilings, goal, allowed in aims:
         # Small rises first, until they would be ample.
         rise = max(1, (left - goal) // (4 * len(seats)))

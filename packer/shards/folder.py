@@ -24,6 +24,8 @@ class ShardsFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        if not (root / "shards").exists():
+            TokensFolder(root)  # if that is missing too, its error says where to start
         self.path = finished_folder(root, "shards", "balance", f"packer balance {root} --dp N")
         keys = ("settings", "tokens_fingerprint", "kept_fields", "pad_id", "dropped", "trained_tokens_by_step")
         self.manifest = read_manifest(self.path, *keys)

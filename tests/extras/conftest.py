@@ -1,0 +1,12 @@
+import pytest
+
+import packer
+from tests.support import rollout, tokenized
+
+
+@pytest.fixture
+def short(tmp_path):
+    """Samples for a tiny model, in steps of unequally many rows."""
+    tokenized(tmp_path, [rollout(4 + n * 5 % 23, reward=n / 2) for n in range(45)], keep=["reward"])
+    packer.balance(tmp_path / "packed", dp=2, batch_size=4, max_tokens=60)
+    return tmp_path / "packed"
