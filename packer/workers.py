@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import threading
 import time
 from collections import deque
@@ -95,8 +96,11 @@ def _on_ray(function: Callable, tasks: Iterable, address: str) -> Iterator:
     if not connected:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # or `--ray local` would report to Ray's makers
         try:
+            host, _, port = address.rpartition(":")
+            if port.isdecimal() and "/" not in host:  # Ray itself would try for many minutes
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             ray.init(address, logging_level="error", log_to_driver=False, include_dashboard=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, OverflowError, ValueError, RuntimeError) as error:
             raise PackerError(
                 f"cannot reach Ray at {address}: {error}",
                 "Give the address that `ray start` printed, or `--ray local`.",

@@ -1,7 +1,13 @@
+import os
+
 import pytest
 
 import packer
 from tests.support import rollout, tokenized
+
+# Ray reads this on import, and then stays on loopback on every system.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """A real cluster of two nodes on loopback."""
 
-import os
+import socket
 import subprocess
 import time
 
@@ -16,7 +16,6 @@ NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
 
 @pytest.fixture(scope="module")
 def cluster():
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False, **NODE})
     cluster.add_node(num_cpus=1, **NODE)
     cluster.wait_for_nodes()
@@ -82,3 +81,11 @@ def test_ray_local_starts_its_own_cluster(tmp_path):
     cli("tokenize", SAMPLES / "chat.jsonl", "--ray", "local", "--out", tmp_path / "ray")
     packer.tokenize(SAMPLES / "chat.jsonl", out=tmp_path / "pool")
     assert contents(tmp_path / "ray") == contents(tmp_path / "pool")
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        errors = cli("tokenize", SAMPLES / "chat.jsonl", "--ray", address, cwd=tmp_path, status=1).stderr
+    assert f"cannot reach Ray at {address}" in errors

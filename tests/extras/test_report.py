@@ -1,6 +1,5 @@
 """The report in headless Chromium."""
 
-import os
 import re
 import shutil
 
@@ -16,9 +15,9 @@ HOSTILE = "</pre></script><img src=x onerror='document.title=1'> &amp; \x1b[31m"
 
 
 def launch(playwright):
+    """The system's browser, or else Playwright's own."""
     program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    assert program, "install Chromium or Chrome"
-    return playwright.chromium.launch(executable_path=program, args=QUIET, chromium_sandbox=os.geteuid() != 0)
+    return playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 @pytest.fixture(scope="module")

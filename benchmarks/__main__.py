@@ -1,0 +1,45 @@
+"""make bench, or: python -m benchmarks [SECTION...] [--full]"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import packer
+from benchmarks import planning, scaling, tokenizing, training
+from benchmarks.corpus import seed_file, write_corpus
+from benchmarks.process import Line
+from packer.tokens.folder import TokensFolder
+
+
+def plan(folder: Path) -> Iterator[Line]:
+    packer.tokenize(write_corpus(folder, "moss", 20_500), out=folder / "lengths")  # a few are rejected
+    yield from planning.measure(TokensFolder(folder / "lengths").sizes()[0])
+
+
+def main() -> None:
+    sections = {
+        "moss": tokenizing.moss,
+        "chat": tokenizing.chat,
+        "plan": plan,
+        "train": training.measure,
+        "scale": lambda folder: scaling.measure(folder, arguments.full),
+    }
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; default: all")
+    parser.add_argument("--full", action="store_true", help="also run a million conversations (17 GB of disk)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    print(f"{os.cpu_count()} cores; text spliced from {seed_file().name}")
+    for name in arguments.sections or sections:
+        print(f"\n== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            for what, figure, target, met in sections[name](Path(folder)):
+                verdict = "" if met is None else f"  [{'met' if met else 'MISSED'}: {target}]"
+                print(f"{what}: {figure}{verdict}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Step time on two CPU ranks: the same samples shuffled and padded, shuffled and flattened, and as packer's shards."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.corpus import write_corpus
+from benchmarks.process import Line, packer, python
+from packer.folder.arrow import flat
+from packer.tokens.folder import TokensFolder
+from packer.tokens.masks import batch_labels
+
+BATCH_SIZE, STEPS, VOCABULARY = 4, 24, 512
+
+
+def measure(folder: Path) -> Iterator[Line]:
+    out = folder / "training"
+    packer("tokenize", write_corpus(folder, "moss", 2 * BATCH_SIZE * STEPS), "--out", out)
+    packer("balance", out, "--dp", 2, "--batch-size", BATCH_SIZE, "--drop-last")
+    launch = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    seconds = python([*launch, "-m", "benchmarks.training", out]).json()
+    for name, own in seconds.items():
+        yield f"step time, {name}", f"{1000 * own:.0f} ms, {own / seconds['packer']:.2f} times packer's", "", None
+
+
+def _run_rank(out: Path) -> None:
+    import torch
+    import torch.distributed as dist
+    from transformers import AttentionInterface, DataCollatorWithFlattening, LlamaConfig, LlamaForCausalLM
+
+    from packer import ShardDataset
+
+    def by_sample(module, query, key, value, mask, cu_seq_lens_q=None, **_):
+        """Flash attention's cost on CPU. The stock kernels would compute the masked pairs of a flattened row too."""
+        sizes = [query.shape[2]] if cu_seq_lens_q is None else cu_seq_lens_q.diff().tolist()
+        parts = zip(*(tensor.split(sizes, 2) for tensor in (query, key, value)), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*part, is_causal=True) for part in parts], 2).transpose(1, 2), None
+
+    def padded(samples: list[dict]) -> dict:
+        columns = {name: [torch.tensor(sample[name]) for sample in samples] for name in ("input_ids", "labels")}
+        pad = torch.nn.utils.rnn.pad_sequence
+        return {"input_ids": pad(columns["input_ids"], True), "labels": pad(columns["labels"], True, -100)}
+
+    def sample_of(row: pa.RecordBatch) -> dict:
+        return {"input_ids": flat(row.column("input_ids")).tolist(), "labels": batch_labels(row).tolist()}
+
+    dist.init_process_group("gloo")
+    rows, tokens = list(ShardDataset(out)), TokensFolder(out)
+    planned = [number for rank in (0, 1) for row in ShardDataset(out, rank, 2) for number in row.sample_ids]
+    dealt = np.random.default_rng(0).permutation(planned).reshape(-1, 2, BATCH_SIZE)[:, dist.get_rank()]
+    batches = [[sample_of(tokens.sample(number)) for number in step] for step in dealt]
+    ways = {
+        "shuffled and padded": list(map(padded, batches)),
+        "shuffled and flattened": list(map(DataCollatorWithFlattening(return_flash_attn_kwargs=True), batches)),
+        "packer": [row.inputs for row in rows],
+    }
+    AttentionInterface.register("by_sample", by_sample)
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=VOCABULARY, attn_implementation="by_sample", use_cache=False, **sizes)
+    )
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    seconds = dict.fromkeys(ways, 0.0)
+    # The ways take turns, so that a slow spell of the machine falls on all. The first round only warms up.
+    for turn, step in enumerate([0, *range(len(rows))]):
+        for name, steps in ways.items():
+            ids, labels = steps[step]["input_ids"], steps[step]["labels"]
+            inputs = {
+                **steps[step],
+                "input_ids": ids % VOCABULARY,
+                "labels": labels.where(labels < 0, labels % VOCABULARY),
+            }
+            dist.barrier()
+            start = time.perf_counter()
+            model(**inputs).loss.backward()
+            seconds[name] += (time.perf_counter() - start) / len(rows) * (turn > 0)
+    if dist.get_rank() == 0:
+        print(json.dumps(seconds))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _run_rank(Path(sys.argv[1]))
