@@ -10,8 +10,9 @@ def reference() -> str:
     root = typer.Context(group, info_name="packer", terminal_width=110)
     parts = [
         "# Commands\n\nGenerated from `--help` by `make docs`.\n\n"
-        "Exit status: 0 done, 1 bad data or a failed check, 2 wrong usage, 130 interrupted. With `--json`, stdout is one\n"
-        'JSON document, and on an error it is `{"error": ..., "way_out": ...}`. Progress and warnings go to stderr.\n'
+        "Exit status: 0 done, 1 bad data or a failed check, 2 wrong usage, 130 interrupted.\n"
+        'With `--json`, stdout is one JSON document; on an error it is `{"error": ..., "way_out": ...}`.\n'
+        "Progress and warnings go to stderr.\n"
         "`NO_COLOR` turns colour off, and `packer --install-completion` sets up your shell.\n"
     ]
     for name, command in group.commands.items():

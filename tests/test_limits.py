@@ -66,13 +66,11 @@ def test_the_messages_rendered_grow_as_the_conversation_does(name, tmp_path, mon
         return render(self, messages, *others)
 
     monkeypatch.setattr(sandbox.Sandbox, "render", counting)
+
+    def turn(n):
+        return user(f"Q{n}"), call("f", n=n), result(f"R{n}") | {"tool_call_id": f"id{n}"}, assistant(f"A{n}")
+
     for turns in (100, 1000):
-        turn = lambda n: (
-            user(f"Q{n}"),
-            call("f", n=n),
-            result(f"R{n}") | {"tool_call_id": f"id{n}"},
-            assistant(f"A{n}"),
-        )  # noqa: E731
         rendered.append(0)
         record = chat(*(message for n in range(turns) for message in turn(n)))
         assert tokenized(tmp_path, [record], chat_template=TEMPLATES / f"{name}.jinja")[0]["shortened"] == 1

@@ -67,10 +67,10 @@ def test_another_tokenizer_still_masks_the_instruction_and_the_tool_bodies(real_
         (
             "dialogue",
             [
-                '<|Human|>: Add 2 and 3<eoh>\n<|Inner Thoughts|>: I will compute it<eot>\n<|Commands|>: Calculate("2+3")'
-                "<eoc>\n<|Results|>:",
-                "<eor>\n<|MOSS|>: It is 5<eom>\n<|Human|>: Thanks<eoh>\n<|Inner Thoughts|>: None<eot>\n<|Commands|>: None"
-                "<eoc>\n<|Results|>:",
+                "<|Human|>: Add 2 and 3<eoh>\n<|Inner Thoughts|>: I will compute it<eot>\n"
+                '<|Commands|>: Calculate("2+3")<eoc>\n<|Results|>:',
+                "<eor>\n<|MOSS|>: It is 5<eom>\n<|Human|>: Thanks<eoh>\n<|Inner Thoughts|>: None<eot>\n"
+                "<|Commands|>: None<eoc>\n<|Results|>:",
                 "<eor>\n<|MOSS|>: Welcome<eom>",
             ],
         ),

@@ -23,7 +23,7 @@ def parse_moss(record: Fields) -> MossConversation:
         if not (plain.startswith("turn") and plain[4:].isdecimal()):
             raise InvalidRecord("malformed", f"{chat.prefix}{key} is not a turn; turns are turn_1, turn_2 and so on.")
     count = _count(record.get("numturns"), len(chat.keys))
-    turns = []
+    turns: list = []
     for number in range(1, count + 1):
         turn = chat.get(f"turn{number}")
         if turn is None:

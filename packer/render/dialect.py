@@ -106,7 +106,7 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
         if str in kinds and str(ARGUMENTS) in probe(sandbox, replace(form, arguments=(dict,)), called):
             kinds = [str]
         shows_call_text = shows(form, [QUESTION, {**CALL, "content": "probe9text"}], "probe9")
-        without_text = [QUESTION, {**CALL, "content": None}, *([RESULT, ANSWER] if with_result else [])]
+        without_text: list[Json] = [QUESTION, {**CALL, "content": None}, *([RESULT, ANSWER] if with_result else [])]
         omits_content = shows(replace(form, omits_content=True), without_text, "probe6", "probe5")
         dialect = replace(form, arguments=tuple(kinds), shows_call_text=shows_call_text, omits_content=omits_content)
     for answer in (CALL, ANSWER):
