@@ -12,6 +12,7 @@ from packer.encode.vocabulary import Vocabulary
 from packer.folder.arrow import offsets_of
 
 CHECKED_SHARE = 1 / 1000  # the reference is some 50 times slower, so this adds a twentieth to the cost of encoding
+LONGEST_CHECKED = 50_000  # characters; the reference needs some 100 bytes of memory for each
 
 
 class FastEncoderFailed(Exception):
@@ -100,8 +101,10 @@ class Encoder:
         for index in np.random.default_rng(len(ids)).permutation(usable):
             if self.to_check <= 0:
                 return
-            if ids[offsets[index] : offsets[index + 1]].tolist() != self.reference.ids(texts[index]):
-                raise FastEncoderFailed(
-                    f"fastokens and transformers disagree on a text that starts {texts[index][:40]!r}"
-                )
-            self.to_check -= len(texts[index])
+            text, found = texts[index], ids[offsets[index] : offsets[index + 1]]
+            if len(text) > LONGEST_CHECKED:
+                text = text[:LONGEST_CHECKED]
+                ((found, _),) = self._fast_parts([text])
+            if found.tolist() != self.reference.ids(text):
+                raise FastEncoderFailed(f"fastokens and transformers disagree on a text that starts {text[:40]!r}")
+            self.to_check -= len(text)
