@@ -1,5 +1,10 @@
 """The ways in which a run fails."""
 
+import math
+import numbers
+import operator
+from typing import Any
+
 
 class PackerError(Exception):
     """Bad data or a fault that the user can mend. The message gives the cause, then the way out."""
@@ -30,7 +35,18 @@ def require_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
         raise UsageError(f"{flag} is {value!r}; it must be one of {', '.join(choices)}.")
 
 
-def require_at_least(minimum: int, **values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value >= minimum:
-            raise UsageError(f"--{name.replace('_', '-')} is {value}; it must be at least {minimum}.")
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """As Python's own int, whether it came from NumPy or torch."""
+    if not hasattr(value, "__index__") or not minimum <= value < 2**63:
+        raise UsageError(f"{name} is {value!r}; it must be a whole number of at least {minimum}.")
+    return operator.index(value)
+
+
+def optional_number(name: str, value: Any, minimum: int) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def optional_percent(name: str, value: Any) -> float | None:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        raise UsageError(f"{name} is {value!r}; it must be a number of at least 0.")
+    return None if value is None else float(value)

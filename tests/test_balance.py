@@ -2,12 +2,13 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import packer
 from packer import PackerError
 from packer.shards import write
-from tests.support import cli, cli_json, contents, labels_of, read_samples, read_shards, rollout, tokenized
+from tests.support import SAMPLES, cli, cli_json, contents, labels_of, read_samples, read_shards, rollout, tokenized
 
 
 @pytest.mark.parametrize(
@@ -101,3 +102,16 @@ def test_a_folder_that_packer_did_not_write_is_left_alone(packed):
     with pytest.raises(PackerError, match="is in the way"):
         packer.balance(packed, dp=2)
     assert contents(packed / "shards") == {"rank-00000.arrow": b"mine"}
+
+
+def test_numpy_integers_are_taken_and_other_types_refused(packed):
+    assert packer.balance(packed, dp=np.int64(2), max_tokens=np.int32(4096)) == packer.balance(
+        packed, dp=2, max_tokens=4096
+    )
+    for wrong in ({"dp": 2.0}, {"dp": "2"}, {"dp": 2, "seed": None}):
+        with pytest.raises(ValueError, match="must be a whole number"):
+            packer.balance(packed, **wrong)
+
+
+def test_new_tokens_warn_of_the_old_shards(packed):
+    assert "run `packer balance` again" in packer.tokenize(SAMPLES / "chat.jsonl", out=packed)["warnings"][0]

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import packer
-from packer.folder.manifest import checksum
+from packer.folder.manifest import checksum, write_manifest
 from tests.support import SAMPLES, assistant, chat, cli, rollout, tokenized, user
 
 SHARD = "shards/rank-00001.arrow"
@@ -16,7 +16,8 @@ SHARD = "shards/rank-00001.arrow"
 def edit_manifest(folder, change):
     manifest = json.loads((folder / "manifest.json").read_text())
     change(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    del manifest["seal"]
+    write_manifest(folder, manifest["kind"], manifest)
 
 
 def reseal(folder):
@@ -98,6 +99,13 @@ DAMAGE = {
         "checksum",
     ),
     "other tokens": (lambda out: packer.tokenize(SAMPLES / "chat.jsonl", out=out), "shards", "made_from_tokens"),
+    "an edited manifest": (
+        lambda out: (out / "tokens/manifest.json").write_text(
+            (out / "tokens/manifest.json").read_text().replace("keep", "k")
+        ),
+        "tokens",
+        "finished",
+    ),
     "no shards": (lambda out: shutil.rmtree(out / "shards"), "shards", "finished"),
     "a newer format": (
         lambda out: edit_manifest(out / "tokens", lambda m: m.update(format_version=2)),

@@ -83,7 +83,9 @@ def test_a_varying_number_of_rows_a_step_is_refused(out, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["trl", "datasets", "jsonl"])
-@pytest.mark.parametrize("place", ["data.jsonl", "packed", "packed/tokens"])
+@pytest.mark.parametrize(
+    "place", ["data.jsonl", "packed", "packed/tokens", "none/../data.jsonl", "none/../packed/tokens"]
+)
 def test_only_an_earlier_export_is_replaced(target, place, out, tmp_path):
     before = contents(tmp_path)
     with pytest.raises(PackerError, match="is in the way"):
@@ -103,3 +105,13 @@ def test_damaged_or_stale_shards_are_not_exported(out, tmp_path):
     tokenized(tmp_path, [rollout(5)])
     with pytest.raises(PackerError, match=r"(?s)other tokens.*packer balance .* --dp 3 --max-tokens 50`"):
         export(out, "trl", tmp_path / "train.parquet")
+
+
+def test_an_export_that_the_user_changed_is_not_replaced(out, tmp_path):
+    export(out, "trl", tmp_path / "train.parquet")
+    pq.write_table(pq.read_table(tmp_path / "train.parquet").slice(0, 1), tmp_path / "train.parquet")
+    export(out, "jsonl", tmp_path / "lines")
+    (tmp_path / "lines" / "rank-00000.jsonl").write_text("mine")
+    for target, name in (("trl", "train.parquet"), ("jsonl", "lines")):
+        with pytest.raises(PackerError, match="is in the way"):
+            export(out, target, tmp_path / name)

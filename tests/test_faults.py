@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -196,7 +197,29 @@ def test_a_file_that_packer_did_not_write_is_never_replaced(name, tmp_path):
     assert contents(tmp_path) == {name: b"mine"}
 
 
-def test_a_report_replaces_only_a_report(packed):
+def test_a_report_replaces_only_an_unchanged_report(packed):
     cli("report", cwd=packed.parent)
     cli("report", cwd=packed.parent)
-    assert "is in the way" in cli("report", "--out", "packed/rejected.jsonl", status=1, cwd=packed.parent).stderr
+    with (packed.parent / "report.html").open("a") as page:
+        page.write("my notes")
+    assert "is in the way" in cli("report", status=1, cwd=packed.parent).stderr
+
+
+def test_tokenize_starts_again_after_tokens_were_removed(packed):
+    shutil.rmtree(packed / "tokens")
+    assert packer.tokenize(SAMPLES / "chat.jsonl", out=packed)["kept"] == 128
+
+
+@pytest.mark.parametrize("name", ["rejected.jsonl", "tokenizer", "tokens"])
+def test_a_rename_that_fails_puts_the_old_output_back(name, packed, monkeypatch):
+    before, rename = output_of(packed), Path.rename
+
+    def refusing(path, target):
+        if target.name == f"old-{name}":
+            raise PermissionError(13, "Permission denied", str(path))
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", refusing)
+    with pytest.raises(PackerError, match="Permission denied"):
+        packer.tokenize(SAMPLES / "chat.jsonl", out=packed)
+    assert output_of(packed) == before and packer.check(packed)["ok"]

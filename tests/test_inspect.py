@@ -71,6 +71,7 @@ def test_trained_and_masked_text_differ_without_colour(folder):
         (["--search", "龘 pe", "--limit", 1], [0]),
         (["--search", "\n<|im_start|>system"], []),
         (["--shortened"], [1]),
+        (["--sample", 0, "--shortened"], []),
         (["--warnings"], [2]),
     ],
 )
@@ -143,9 +144,11 @@ def test_stats_find_samples_with_very_little_loss(tmp_path):
     assert cli_json("stats", cwd=tmp_path)["audit"]["little_loss"]["examples"] == [0]
 
 
-def test_stats_predict_the_cost_of_one_sample_a_turn(packed, tmp_path):
-    predicted = cli_json("stats", packed)["turns"]
-    packer.tokenize(SAMPLES / "moss.jsonl", out=tmp_path / "split", split_turns=True)
+@pytest.mark.parametrize("name", ["moss.jsonl", "chat.jsonl"])
+def test_stats_predict_the_cost_of_one_sample_a_turn(name, tmp_path):
+    packer.tokenize(SAMPLES / name, out=tmp_path / "whole")
+    predicted = cli_json("stats", tmp_path / "whole")["turns"]
+    packer.tokenize(SAMPLES / name, out=tmp_path / "split", split_turns=True)
     lengths = [len(sample["input_ids"]) for sample in read_samples(tmp_path / "split")]
     flops = sum(6 * 576 * length + length**2 for length in lengths)
     assert predicted["one_a_turn"] == {"samples": len(lengths), "tokens": sum(lengths), "flops": flops}

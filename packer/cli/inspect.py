@@ -57,7 +57,7 @@ def inspect(
     is_output = any((Path(path) / name).exists() for name in ("tokens", "shards", WORK))
     if is_output and asks_preview:
         raise UsageError(f"{path} is already tokenized, so tokenize's options change nothing.", "Name the raw data.")
-    if is_output or not (asks_preview or path == "-" or Path(path).exists()):
+    if is_output or not (asks_preview or path == "-" or Path(path).suffix or Path(path).exists()):
         from packer.inspect.run import inspect
 
         result = inspect(Path(path), query, tokens)

@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 from packer.errors import PackerError
 from packer.folder.arrow import flat, lists, numbers, offsets_of, positions_in, sizes_of
 from packer.folder.manifest import FORMAT_VERSION
+from packer.folder.seal import BLANK_SEAL, seal
 from packer.kinds import NO_LOSS
 from packer.shards.folder import ShardsFolder, steps_of
-
-MARK = b"packer_format_version"
 
 
 def rows_a_step(shards: ShardsFolder, target: str) -> int:
@@ -31,19 +30,13 @@ def rows_a_step(shards: ShardsFolder, target: str) -> int:
 def write_parquet(shards: ShardsFolder, target: str, path: Path) -> int:
     batches = (_columns(batch, target, shards.kept) for batch in _interleaved(shards))
     first, rows = next(batches), 0
-    schema = first.schema.with_metadata({MARK: str(FORMAT_VERSION)})
-    with pq.ParquetWriter(path, schema) as writer:
+    with pq.ParquetWriter(path, first.schema) as writer:
         for batch in chain([first], batches):
             writer.write_batch(batch)
             rows += batch.num_rows
+        writer.add_key_value_metadata({"packer_format_version": str(FORMAT_VERSION), "packer": BLANK_SEAL})
+    seal(path)
     return rows
-
-
-def is_our_parquet(path: Path) -> bool:
-    try:
-        return path.is_file() and MARK in (pq.read_schema(path).metadata or {})
-    except (OSError, pa.ArrowException):
-        return False
 
 
 def _interleaved(shards: ShardsFolder) -> Iterator[pa.RecordBatch]:

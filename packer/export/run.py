@@ -5,11 +5,11 @@ from pathlib import Path
 
 from packer.choices import Target
 from packer.errors import UsageError
-from packer.export.parquet import is_our_parquet, rows_a_step, write_parquet
+from packer.export.parquet import rows_a_step, write_parquet
 from packer.export.samples import write_datasets, write_jsonl
-from packer.export.settings import datasets_settings, jsonl_advice, parquet_settings
-from packer.folder.arrow import sizes_of
-from packer.folder.manifest import MANIFEST, describe_files, read_manifest, write_manifest
+from packer.export.settings import datasets_settings, jsonl_advice, megatron_settings, transformers_settings
+from packer.folder.manifest import MANIFEST, checksum, describe_files, read_manifest, write_manifest
+from packer.folder.seal import is_sealed
 from packer.folder.staging import foreign_files, in_the_way, staging_beside
 from packer.kinds import Json
 from packer.shards.folder import ShardsFolder
@@ -19,35 +19,42 @@ from packer.tokens.folder import TokensFolder
 def export(root: Path, target: Target, out: Path) -> Json:
     if target == "megatron" and out.suffix != ".parquet":
         raise UsageError(f"--out {out}: Megatron-Bridge tells the format by the name.", "End it in .parquet.")
-    place = Path(os.path.abspath(out))  # noqa: PTH100 (resolve() would follow a link)
-    with staging_beside(place) as stage:
+    with staging_beside(out) as (place, stage):
+        _require_ours(place, as_folder=target in ("datasets", "jsonl"))
         new = stage.new / place.name
         if target == "datasets":
             tokens = TokensFolder(root)
-            _require_our_folder(out)
             rows, made_from = write_datasets(tokens, new, stage.scratch), tokens.fingerprint
-            settings, advice = datasets_settings(out, tokens.manifest["settings"]["max_length"])
+            settings, advice = datasets_settings(out, tokens)
         elif target == "jsonl":
             shards = ShardsFolder(root)
-            _require_our_folder(out)
             rows, made_from = write_jsonl(shards, new), shards.manifest["tokens_fingerprint"]
             settings, advice = {}, jsonl_advice(shards.dp)
         else:
             shards = ShardsFolder(root)
-            if os.path.lexists(out) and (out.is_symlink() or not is_our_parquet(out)):
-                raise in_the_way(out)
             accumulation = rows_a_step(shards, target)
             rows = write_parquet(shards, target, new)
-            batches = (batch for rank in range(shards.dp) for batch in shards.batches(rank, verified=False))
-            longest = max(int(sizes_of(batch.column("input_ids")).max()) for batch in batches)
-            settings, advice = parquet_settings(target, out, shards.dp, accumulation, longest)
+            if target == "megatron":
+                settings, advice = megatron_settings(out, shards, accumulation)
+            else:
+                settings, advice = transformers_settings(target, out, shards.dp, accumulation)
         if new.is_dir():
             write_manifest(new, "export", {"to": target, "tokens_fingerprint": made_from, "files": describe_files(new)})
         stage.publish()
     return {"to": target, "out": str(out), "rows": rows, "settings": settings, "advice": advice}
 
 
-def _require_our_folder(out: Path) -> None:
-    foreign_files(out)
-    if (out / MANIFEST).exists() and read_manifest(out).get("kind") != "export":
-        raise in_the_way(out)
+def _require_ours(place: Path, as_folder: bool) -> None:
+    """Only an earlier export, unchanged, may be replaced."""
+    if not as_folder:
+        if os.path.lexists(place) and not is_sealed(place):
+            raise in_the_way(place)
+        return
+    foreign_files(place)
+    if (place / MANIFEST).exists():
+        manifest = read_manifest(place)
+        if manifest["kind"] != "export":
+            raise in_the_way(place)
+        for file in manifest["files"]:
+            if (path := place / file["name"]).is_file() and checksum(path) != file["checksum"]:
+                raise in_the_way(path)

@@ -29,7 +29,7 @@ def fingerprint(value: Any) -> str:
 def write_manifest(folder: Path, kind: str, body: Json) -> Json:
     """`body["files"]` must list every other file of the folder: packer will only ever delete those."""
     manifest = {"format_version": FORMAT_VERSION, "packer_version": __version__, "kind": kind, **body}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    (folder / MANIFEST).write_text(json.dumps({**manifest, "seal": fingerprint(manifest)}, indent=1) + "\n")
     return manifest
 
 
@@ -37,8 +37,8 @@ def describe_files(folder: Path) -> list[Json]:
     return [{"name": path.name, "checksum": checksum(path)} for path in sorted(folder.iterdir())]
 
 
-def read_manifest(folder: Path, *keys: str) -> Json:
-    """Read a manifest that must hold `keys`."""
+def read_manifest(folder: Path, sealed: bool = True) -> Json:
+    """An edited manifest is refused, unless it is read only to tell which files are packer's."""
     path = folder / MANIFEST
     way_out = f"Restore it, or remove {folder} and make it again."
     try:
@@ -48,14 +48,14 @@ def read_manifest(folder: Path, *keys: str) -> Json:
                 f"{path}: has format version {manifest['format_version']}; this packer reads up to {FORMAT_VERSION}.",
                 "Upgrade packer.",
             )
-        for key in ("packer_version", *keys):
-            manifest[key]
+        if manifest.pop("seal") != fingerprint(manifest) and sealed:
+            raise ValueError("it was edited")
         if any(Path(file["name"]).name != file["name"] or not file["checksum"] for file in manifest["files"]):
             raise ValueError("it lists a file outside its folder")
     except FileNotFoundError:
         raise PackerError(f"{path}: is missing.", way_out) from None
     except (ValueError, KeyError, TypeError) as error:
-        raise PackerError(f"{path}: is damaged ({error!r}).", way_out) from None
+        raise PackerError(f"{path}: is damaged ({error}).", way_out) from None
     return manifest
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from packer.errors import PackerError
+from packer.errors import PackerError, UsageError
 from packer.folder.manifest import MANIFEST, read_manifest
 
 WORK = ".packer-work"
@@ -54,13 +54,21 @@ class Stage:
                         raise in_the_way(path)
         with renamed_to(self.work / JOURNAL, self.scratch) as path:
             path.write_text(json.dumps({"job": self.job, "names": names}))
+        try:
+            _swap_in(self.root, self.work / self.job, names)
+        except OSError:
+            _swap_back(self.root, self.work / self.job, names)
+            (self.work / JOURNAL).unlink()
+            raise
         _follow_journal(self.root, self.work)
 
 
 @contextmanager
 def staging(root: Path, job: str, work_name: str = WORK) -> Iterator[Stage]:
     stage = Stage(root, root / work_name, job)
-    root_is_new = not root.exists()
+    if root.exists() and not root.is_dir():
+        raise in_the_way(root)
+    new_folders = [folder for folder in (root, *root.parents) if not folder.exists()]
     try:
         with _locked(stage.work):
             _follow_journal(root, stage.work)
@@ -78,16 +86,19 @@ def staging(root: Path, job: str, work_name: str = WORK) -> Iterator[Stage]:
             f"Earlier output in {root} is whole. Make room or mend the cause, then run the same command again.",
         ) from error
     finally:
-        if root_is_new:
+        for folder in new_folders:
             with suppress(OSError):
-                root.rmdir()
+                folder.rmdir()
 
 
 @contextmanager
-def staging_beside(path: Path) -> Iterator[Stage]:
-    """For a run whose output is the one file or folder `path`."""
-    with staging(path.parent, "output", f".{path.name}{WORK}") as stage:
-        yield stage
+def staging_beside(path: Path) -> Iterator[tuple[Path, Stage]]:
+    """For a run whose output is the one file or folder `path`. Also gives where that is, with no `..` left in it."""
+    if ":/" in str(path) or "::" in str(path):
+        raise UsageError(f"--out {path}: looks like a URL.", "Name a path on a file system.")
+    place = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
+    with staging(place.parent, "output", f".{place.name}{WORK}") as stage:
+        yield place, stage
 
 
 @contextmanager
@@ -121,33 +132,52 @@ def foreign_files(folder: Path) -> list[Path]:
     if not folder.exists() or not any(folder.iterdir()):
         return []
     try:
-        ours = {MANIFEST, *(file["name"] for file in read_manifest(folder)["files"])}
+        ours = {MANIFEST, *(file["name"] for file in read_manifest(folder, sealed=False)["files"])}
     except PackerError:
         raise in_the_way(folder) from None
-    return [path for path in folder.iterdir() if path.name not in ours]
+    return [path for path in folder.iterdir() if path.name not in ours or path.is_symlink() or not path.is_file()]
 
 
 def in_the_way(path: Path) -> PackerError:
     return PackerError(
-        f"{path}: is in the way, and nothing shows that packer wrote it.", "Move it away, or choose another --out."
+        f"{path}: is in the way, and nothing shows that packer wrote it as it is.", "Move it away, or write elsewhere."
     )
 
 
 def _follow_journal(root: Path, work: Path) -> None:
     if not (work / JOURNAL).exists():
         return
-    journal = json.loads((work / JOURNAL).read_text())
-    job = work / journal["job"]
-    for name in journal["names"]:
-        new, old, target = job / "new" / name, job / f"old-{name}", root / name
-        if new.is_dir() and target.exists():
-            target.rename(old)
-        if new.exists():
-            new.replace(target)
-        for path in foreign_files(old):
-            path.rename(target / path.name)
+    try:
+        journal = json.loads((work / JOURNAL).read_text())
+        job, names = work / journal["job"], journal["names"]
+    except (ValueError, KeyError, TypeError):
+        raise PackerError(f"{work / JOURNAL}: is damaged.", f"Remove {work}, and make the output again.") from None
+    _swap_in(root, job, names)
+    for name in names:
+        if (job / f"old-{name}").is_dir():
+            for path in foreign_files(job / f"old-{name}"):
+                path.rename(root / name / path.name)
     (work / JOURNAL).unlink()
     shutil.rmtree(job)
+
+
+def _swap_in(root: Path, job: Path, names: list[str]) -> None:
+    """Each step can be done again after a kill."""
+    for name in names:
+        new, target = job / "new" / name, root / name
+        # A lone file replaces the old one in one step.
+        if new.exists() and target.exists() and (new.is_dir() or len(names) > 1):
+            target.rename(job / f"old-{name}")
+        if new.exists():
+            new.replace(target)
+
+
+def _swap_back(root: Path, job: Path, names: list[str]) -> None:
+    for name in names:
+        if not (job / "new" / name).exists():
+            (root / name).rename(job / "new" / name)
+        if (job / f"old-{name}").exists():
+            (job / f"old-{name}").rename(root / name)
 
 
 def _clear(stage: Stage) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from packer.choices import DEFAULT_FOLDER, MAX_IDLE_PERCENT, MAX_SPREAD_PERCENT
-from packer.errors import require_at_least
+from packer.errors import optional_number, optional_percent
 from packer.gate.rules import Failures
 from packer.gate.shards import check_shards
 from packer.gate.tokens import check_tokens
@@ -22,7 +22,9 @@ def check(
     min_trained: float | None = None,
 ) -> Json:
     """Do what `packer check` does, and return what its `--json` prints. A failed check has `"ok": False`."""
-    require_at_least(0, max_spread=max_spread, max_idle=max_idle, max_rejected=max_rejected, min_trained=min_trained)
+    max_spread, max_idle = optional_number("--max-spread", max_spread, 0), optional_percent("--max-idle", max_idle)
+    max_rejected = optional_percent("--max-rejected", max_rejected)
+    min_trained = optional_percent("--min-trained", min_trained)
     root, failures = Path(dir), Failures()
     figures = _recompute(root, failures)
     if "rejected_percent" in figures:

@@ -75,6 +75,8 @@ def _require_true_rows(batch: pa.RecordBatch, maker: RowMaker) -> None:
 
 def _check_every_sample_once(shards: ShardsFolder, plan: Plan, count: int, failures: Failures) -> None:
     allowed = [ids for reason, ids in plan.dropped.items() if shards.settings[MAY_DROP[reason]]]
+    if len(allowed) < len(plan.dropped):
+        failures.add(shards.path, "every_sample_once", "lists dropped samples, but no flag allowed that.")
     times = np.bincount(np.concatenate([plan.samples, *allowed]), minlength=count)
     ranks = np.arange(shards.dp).repeat(plan.row_sizes.sum(axis=1))
     if (repeated := np.flatnonzero(times[plan.samples] > 1)).size:

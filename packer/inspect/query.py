@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from packer.encode.vocabulary import Vocabulary
-from packer.errors import UsageError, require_at_least
+from packer.errors import UsageError, optional_number
 from packer.folder.arrow import binaries, flat, numbers, offsets_of, sizes_of, view
 
 
@@ -23,8 +23,8 @@ class Query:
     limit: int | None
 
     def __post_init__(self) -> None:
-        require_at_least(0, sample=self.sample, rank=self.rank, step=self.step)
-        require_at_least(1, limit=self.limit)
+        for name in ("sample", "rank", "step", "limit"):
+            optional_number(f"--{name}", getattr(self, name), 1 if name == "limit" else 0)
         if (self.rank is None) != (self.step is None):
             raise UsageError("--rank and --step go together.")
         if sum(choice is not None for choice in (self.sample, self.line, self.rank)) > 1:

@@ -27,9 +27,11 @@ def inspect(root: Path, query: Query, with_tokens: bool) -> Json:
             raise PackerError(f"{tokens.path}: has no sample {query.sample}.", f"Give one from 0 to {len(tokens) - 1}.")
         found: Iterator[Found] = iter([(query.sample, tokens.sample(query.sample), {})])
     elif query.rank is not None and query.step is not None:
-        found = (item for item in _in_step(tokens, query.rank, query.step) if matcher.rows(item[1]))
+        found = _in_step(tokens, query.rank, query.step)
     else:
         found = _matching(tokens, matcher)
+    if query.sample is not None or query.rank is not None:
+        found = (item for item in found if matcher.rows(item[1]))
     samples = [
         {**view_of(sample, number, tokens.vocabulary, tokens.kept, with_tokens), **place}
         for number, sample, place in islice(found, query.most)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from packer.choices import DEFAULT_FOLDER
-from packer.errors import PackerError, UsageError
+from packer.errors import PackerError, UsageError, whole_number
 from packer.folder.arrow import flat, offsets_of, positions_in
 from packer.kinds import NO_LOSS, PathLike
 from packer.shards.folder import ShardsFolder, steps_of
@@ -49,13 +49,14 @@ class ShardDataset(torch.utils.data.Dataset):
             rank = torch.distributed.get_rank() if distributed else 0
         if world_size is None:
             world_size = torch.distributed.get_world_size() if distributed else 1
+        rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
         self._shards = shards = ShardsFolder(Path(dir).absolute())
         if world_size != shards.dp:
             raise PackerError(
                 f"{shards.path}: was made for {shards.dp} ranks, but the world size is {world_size}.",
                 f"Run `{shards.command(world_size)}`, or start {shards.dp} processes and init_process_group first.",
             )
-        if not 0 <= rank < world_size:
+        if rank >= world_size:
             raise UsageError(f"rank is {rank}; it must be from 0 to {world_size - 1}.")
         self._rank, self._padded = rank, padded
         self._batches: list[pa.RecordBatch] | None = shards.batches(rank)
@@ -72,10 +73,9 @@ class ShardDataset(torch.utils.data.Dataset):
 
     def set_epoch(self, epoch: int, start_step: int = 0) -> None:
         """Epoch 0 has the planned order; each later one has its own order of the steps, the same on every rank."""
-        if epoch < 0 or not 0 <= start_step <= self.steps:
-            raise UsageError(
-                f"epoch must be at least 0 and start_step from 0 to {self.steps}, not {epoch} and {start_step}."
-            )
+        epoch, start_step = whole_number("epoch", epoch, 0), whole_number("start_step", start_step, 0)
+        if start_step > self.steps:
+            raise UsageError(f"start_step is {start_step}, but an epoch has {self.steps} steps.")
         self._position[0], self._position[1] = epoch, start_step
 
     def __len__(self) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from packer.plan.partition import get_seqlen_balanced_partitions, positive_int, whole_numbers
+from packer.errors import whole_number
+from packer.plan.partition import as_lengths, get_seqlen_balanced_partitions
 
 _DEFAULT_LENGTH_COLUMNS = dict.fromkeys(
     ["ref_log_prob", "actor_log_prob", "reward_scores", "actor_train"], ("prompt_length", "response_length")
@@ -40,8 +41,8 @@ class TransferDock:
         length_columns: Mapping[str, Sequence[str]] | None = None,
         seed: int = 0,
     ) -> None:
-        self._group_size = positive_int("n_samples_per_prompt", n_samples_per_prompt)
-        self._size = positive_int("prompts_num", prompts_num) * self._group_size
+        self._group_size = whole_number("n_samples_per_prompt", n_samples_per_prompt, 1)
+        self._size = whole_number("prompts_num", prompts_num, 1) * self._group_size
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed is {seed!r}; it must be a whole number of at least 0.")
         self._consumers = {name: _Consumer(name, self._size, seed) for name in _names("consumers", consumers)}
@@ -53,7 +54,7 @@ class TransferDock:
 
     def put_experience(self, data: Mapping[str, Iterable[Any]], indexes: Iterable[int]) -> None:
         """Store one value of each column for each index. A value that is already there is replaced."""
-        places = whole_numbers("indexes", indexes).tolist()
+        places = as_lengths("indexes", indexes).tolist()
         if max(places, default=0) >= self._size:
             raise ValueError(f"Index {max(places)} is out of range: the dock holds {self._size} experiences.")
         if len(set(places)) < len(places):
@@ -85,7 +86,7 @@ class TransferDock:
         only. With `use_batch_seqlen_balance`, and if `count` divides the number usable, they are split into even parts
         and one is returned. Otherwise the draw is random, and leans towards `target_seq_len` by at most 2 to 1.
         """
-        state, columns, count = self._consumer(consumer), _names("columns", columns), positive_int("count", count)
+        state, columns, count = self._consumer(consumer), _names("columns", columns), whole_number("count", count, 1)
         width = self._group_size if get_n_samples else 1
         if count % width:
             raise ValueError(
@@ -160,7 +161,7 @@ class TransferDock:
             )
         # Trainers often keep a length as a tensor or a list of one number.
         plain = [n.tolist() if hasattr(n, "tolist") else n for n in map(values.__getitem__, indexes)]
-        return whole_numbers(column, [n[0] if isinstance(n, list | tuple) and len(n) == 1 else n for n in plain])
+        return as_lengths(column, [n[0] if isinstance(n, list | tuple) and len(n) == 1 else n for n in plain])
 
     def _random(
         self, state: _Consumer, usable: np.ndarray, count: int, columns: list[str], target: float | None

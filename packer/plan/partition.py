@@ -1,11 +1,11 @@
 """Balanced partitions for RL trainers, by the same code that splits a step."""
 
-import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
+from packer.errors import whole_number
 from packer.plan.layout import stable_order, sums_by
 from packer.plan.measures import MAX_TOTAL_COST
 from packer.plan.search import EASY, search_lighter
@@ -23,8 +23,8 @@ def get_seqlen_balanced_partitions(seqlen_list: Iterable[Any], k_partitions: int
     verl's or than that of longest-first greedy. With `equal_size`, the sizes of the parts differ by at most one.
     Raises ValueError unless the lengths are whole numbers of at least 0, and at least `k_partitions` in number.
     """
-    lengths = whole_numbers("seqlen_list", seqlen_list)
-    count = positive_int("k_partitions", k_partitions)
+    lengths = as_lengths("seqlen_list", seqlen_list)
+    count = whole_number("k_partitions", k_partitions, 1)
     if count > len(lengths):
         raise ValueError(f"k_partitions is {count}, but seqlen_list has {len(lengths)} lengths; no part may be empty.")
     parts = _split(lengths, count, bool(equal_size))
@@ -66,7 +66,7 @@ def _lightest_possible(lengths: np.ndarray, count: int, room: int | None) -> int
     return max(-(-int(lengths.sum()) // (count * grain)) * grain, int(lengths.max()) + company)
 
 
-def whole_numbers(name: str, values: Iterable[Any]) -> np.ndarray:
+def as_lengths(name: str, values: Iterable[Any]) -> np.ndarray:
     """A flat int64 array from a list, an array or a tensor of whole numbers that are at least 0."""
     try:
         array = np.array(values.tolist() if hasattr(values, "tolist") else list(values))
@@ -79,13 +79,3 @@ def whole_numbers(name: str, values: Iterable[Any]) -> np.ndarray:
     if array.sum(dtype=float) > MAX_TOTAL_COST:
         raise ValueError(f"{name} adds up to more than 2**61.")
     return array.astype(np.int64)
-
-
-def positive_int(name: str, value: SupportsIndex) -> int:
-    """A plain int from any kind of integer that is at least 1."""
-    try:
-        if operator.index(value) >= 1:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from packer.choices import Cost, Method
-from packer.errors import UsageError, require_at_least, require_choice
+from packer.errors import UsageError, optional_number, require_choice, whole_number
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Settings:
         return 1 if self.cost == "tokens" else 6 * self.hidden_size + 1
 
     def __post_init__(self) -> None:
-        require_at_least(
-            1, dp=self.dp, batch_size=self.batch_size, max_tokens=self.max_tokens, hidden_size=self.hidden_size
-        )
-        require_at_least(0, seed=self.seed)
+        for name in ("dp", "batch_size", "max_tokens", "hidden_size", "seed"):
+            number = optional_number if name in ("batch_size", "max_tokens") else whole_number
+            value = number(f"--{name.replace('_', '-')}", getattr(self, name), 0 if name == "seed" else 1)
+            object.__setattr__(self, name, value)
         require_choice("--cost", self.cost, get_args(Cost))
         require_choice("--method", self.method, get_args(Method))
         if self.batch_size is None and self.max_tokens is None:

@@ -28,6 +28,8 @@ def questions(stats: Json) -> list[tuple[str, str]]:
         f"(--split-turns), they take about {split['tokens']:,} tokens ({tokens:.2f} times) and {split['flops']:.3g} "
         f"flops ({flops:.2f} times). Flops are 6HL + L² for a sample of length L, with H = {hidden}."
     )
+    if split["samples"] == multi["samples"]:
+        cheaper = "They are the same here: no sample has more than one turn."
     share = stats["user_loss_percent"]
     human = f"{share:.1f}% of the trained tokens. --train-on assistant turns that off." if share else "None."
     return [

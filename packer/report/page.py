@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup, escape
 
+from packer.folder.seal import BLANK_SEAL, is_sealed, seal
 from packer.folder.staging import in_the_way, staging_beside
 from packer.inspect.view import view_of
 from packer.kinds import Json
@@ -21,7 +22,6 @@ from packer.shards.folder import ShardsFolder
 from packer.tokens.folder import TokensFolder
 from packer.visible import visible
 
-MARK = b'<meta name="generator" content="packer">'
 MOST_SAMPLES = 200
 VIEWER_BYTES = 3_000_000
 SAMPLE_BYTES = 60_000
@@ -54,10 +54,11 @@ def report(root: Path, out: Path) -> Json:
         questions=questions(figures),
         samples=samples,
     )
-    with staging_beside(out.absolute()) as stage:
-        if os.path.lexists(out) and not _is_our_page(out):
-            raise in_the_way(out)
-        size = (stage.new / out.name).write_bytes(page.encode())
+    with staging_beside(out) as (place, stage):
+        if os.path.lexists(place) and not is_sealed(place):
+            raise in_the_way(place)
+        size = (stage.new / place.name).write_bytes(f"{page}\n<!-- {BLANK_SEAL} -->\n".encode())
+        seal(stage.new / place.name)
         stage.publish()
     return {"out": str(out), "bytes": size, "samples_shown": len(samples)}
 
@@ -66,13 +67,6 @@ def _shown(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
         return visible(value)
     return f"{value:,}" if isinstance(value, int) else value
-
-
-def _is_our_page(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return MARK in file.read(1000)
 
 
 def _balance(tokens: TokensFolder) -> Json:

@@ -27,8 +27,7 @@ class ShardsFolder:
         if not (root / "shards").exists():
             TokensFolder(root)  # if that is missing too, its error says where to start
         self.path = finished_folder(root, "shards", "balance", f"packer balance {root} --dp N")
-        keys = ("settings", "tokens_fingerprint", "kept_fields", "pad_id", "dropped", "trained_tokens_by_step")
-        self.manifest = read_manifest(self.path, *keys)
+        self.manifest = read_manifest(self.path)
         self.settings: Json = self.manifest["settings"]
         self.kept: list[str] = self.manifest["kept_fields"]
         self.dp = len(self.manifest["files"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from packer.choices import DEFAULT_FOLDER, Cost, Method
 from packer.encode.vocabulary import read_facts
-from packer.errors import PackerError, UsageError, require_at_least
+from packer.errors import PackerError, UsageError, optional_number
 from packer.folder.manifest import write_manifest
 from packer.folder.staging import foreign_files, staging
 from packer.kinds import Json, PathLike
@@ -37,13 +37,15 @@ def balance(
     ray: str | None = None,
 ) -> Json:
     """Do what `packer balance` does, and return what its `--json` prints."""
-    require_at_least(1, workers=workers, hidden_size=hidden_size)
+    workers, hidden_size = optional_number("--workers", workers, 1), optional_number("--hidden-size", hidden_size, 1)
+    drop_last, drop_incomplete = bool(drop_last), bool(drop_incomplete)
     if drop_incomplete and group_by is None:
         raise UsageError("--drop-incomplete drops groups, so it needs --group-by.")
     if batch_size is None and max_tokens is None:
         batch_size = DEFAULT_BATCH_SIZE
     settings = Settings(dp, batch_size, max_tokens, cost, ASSUMED_HIDDEN_SIZE, method, seed, drop_last, drop_incomplete)
     root = Path(dir)
+    TokensFolder(root)  # so that a wrong name makes no folder
     with staging(root, "balance") as stage:
         tokens = TokensFolder(root)
         foreign_files(root / "shards")

@@ -23,7 +23,7 @@ class TokensFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.path = finished_folder(root, "tokens", "tokenize", "packer tokenize DATA")
-        self.manifest = read_manifest(self.path, "settings", "counts", "rejected_checksum", "tokenizer_fingerprint")
+        self.manifest = read_manifest(self.path)
         self.files: list[Json] = self.manifest["files"]
         self.kept: list[str] = self.manifest["settings"]["keep"]
         self.fingerprint = fingerprint([file["checksum"] for file in self.files] + [self.manifest["rejected_checksum"]])

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from packer.choices import SpecialText, TrainOn
 from packer.encode.resolve import resolve_tokenizer
 from packer.encode.vocabulary import read_facts
-from packer.errors import PackerError, UsageError, require_at_least, require_choice
+from packer.errors import PackerError, UsageError, require_choice, whole_number
 from packer.folder.manifest import fingerprint
 from packer.kinds import Json
 from packer.tokens.kept import require_free_names
@@ -34,7 +34,7 @@ class Settings:
     date: str | None
 
     def __post_init__(self) -> None:
-        require_at_least(1, max_length=self.max_length)
+        object.__setattr__(self, "max_length", whole_number("--max-length", self.max_length, 1))
         if self.train_on is not None:
             require_choice("--train-on", self.train_on, get_args(TrainOn))
         if self.special_text is not None:
