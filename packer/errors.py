@@ -37,7 +37,7 @@ def require_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
     """As Python's own int, whether it came from NumPy or torch."""
-    if not hasattr(value, "__index__") or not minimum <= value < 2**63:
+    if not hasattr(value, "__index__") or value < minimum:
         raise UsageError(f"{name} is {value!r}; it must be a whole number of at least {minimum}.")
     return operator.index(value)
 

@@ -36,6 +36,7 @@ class Conversation:
     messages: list[Json]
     tools: list[Json] | None = None
     muted: set[int] = field(default_factory=set)  # messages with `weight: 0` or `loss: false`
+    unread: set[str] = field(default_factory=set)  # keys that may hold text which the messages lack
 
 
 @dataclass(slots=True)
@@ -104,4 +105,5 @@ class TokenizerFacts:
     hidden_size: int | None
     has_offsets: bool
     fast_refusal: str | None  # why the fast encoder cannot be used
+    differing_class: str | None  # the class that transformers picks, if it splits text unlike tokenizer.json
     composes: bool  # whether it normalizes text to NFC

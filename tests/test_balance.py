@@ -114,4 +114,4 @@ def test_numpy_integers_are_taken_and_other_types_refused(packed):
 
 
 def test_new_tokens_warn_of_the_old_shards(packed):
-    assert "run `packer balance` again" in packer.tokenize(SAMPLES / "chat.jsonl", out=packed)["warnings"][0]
+    assert "run `packer balance` again" in packer.tokenize(SAMPLES / "chat.jsonl", out=packed)["warnings"][-1]

@@ -100,8 +100,7 @@ def test_a_skeleton_gives_the_draft_that_marks_give(name, encoder_of):
     def compare(turns):
         pairs = [(("user", question), ("assistant", answer)) for question, answer in turns]
         conversation = Conversation([{"role": role, "content": text} for pair in pairs for role, text in pair])
-        slow.skeletons.clear()
-        slow.templates["default"].finder.starts.clear()
+        slow.start_chunk()
         outcomes = []
         for renderer in (fast, slow):
             try:

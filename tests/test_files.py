@@ -138,3 +138,10 @@ def test_an_empty_or_cut_file_fails(content, words, tmp_path):
     (tmp_path / "data").write_bytes(content)
     with pytest.raises(PackerError, match=words):
         packer.tokenize(tmp_path / "data", out=tmp_path / "out")
+
+
+def test_a_glob_passes_over_the_output_and_a_log_line_is_one_bad_record(tmp_path):
+    (tmp_path / "data.jsonl").write_text("[INFO] start\n" + LINES)
+    for _ in range(2):
+        summary = packer.tokenize(f"{tmp_path}/**/*.json*", out=tmp_path / "out", skip_invalid=True)
+        assert (summary["kept"], summary["rejected"]) == (3, 1)

@@ -9,6 +9,7 @@ import packer
 from packer import PackerError
 from packer.read.limits import MAX_DEPTH, MAX_RECORD_BYTES
 from packer.render import sandbox
+from packer.render.chat import ChatRenderer
 from tests.real_tokenizers import TEMPLATES
 from tests.support import assistant, call, chat, read_jsonl, result, tokenized, user
 
@@ -75,6 +76,15 @@ def test_the_messages_rendered_grow_as_the_conversation_does(name, tmp_path, mon
         record = chat(*(message for n in range(turns) for message in turn(n)))
         assert tokenized(tmp_path, [record], chat_template=TEMPLATES / f"{name}.jinja")[0]["shortened"] == 1
     assert rendered[1] <= 10 * rendered[0]
+
+
+def test_cutting_an_agent_run_takes_few_renderings(tmp_path, monkeypatch):
+    draft, counts = ChatRenderer.draft, []
+    monkeypatch.setattr(ChatRenderer, "draft", lambda *arguments: counts.append(1) or draft(*arguments))
+    steps = [m for n in range(200) for m in (call("f", n=n) | {"reasoning_content": "think " * 50}, result("ok"))]
+    record = chat(user("Go"), *steps, user("More"), assistant("A"))
+    summary, _ = tokenized(tmp_path, [record], chat_template=TEMPLATES / "qwen3.jinja", max_length=5000)
+    assert 4800 < summary["tokens"] <= 5000 and len(counts) <= 10
 
 
 def test_one_unbroken_word_of_a_million_characters_is_kept(tmp_path):

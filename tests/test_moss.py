@@ -4,6 +4,8 @@ import pytest
 
 import packer
 from benchmarks.peers import moss_recipe
+from packer.read.layouts import parse_record
+from packer.render.convert import as_messages
 from tests.support import (
     SAMPLES,
     assistant,
@@ -122,7 +124,7 @@ def test_turns_past_num_turns_are_left_out_and_counted(tmp_path):
 
 def test_a_missing_stop_token_is_warned_of(tmp_path):
     summary, _ = tokenized(tmp_path, [moss(FIRST)])
-    assert "<eom> is not one token here; --chat-template model" in summary["warnings"][0]
+    assert "<eom> is not one token here; --chat-template model" in summary["warnings"][-1]
 
 
 @pytest.mark.parametrize(("mode", "markers"), [(None, 2), ("text", 1)])
@@ -174,3 +176,18 @@ def test_messages_render_as_moss_markup(tmp_path):
     record = chat(system("Be kind."), user("Thanks"), assistant("Welcome"))
     _, (converted, original) = tokenized(tmp_path, [record, moss(SECOND)], chat_template="moss")
     assert (converted["input_ids"], converted["no_loss_spans"]) == (original["input_ids"], original["no_loss_spans"])
+
+
+@pytest.mark.parametrize(
+    ("commands", "texts"),
+    [
+        ('Search("a")\nSearch("b")', ["a", "b"]),
+        ("Calculate((1+1)*2), Calculate(2)", ["(1+1)*2", "2"]),
+        ('None, Solve("f(1), Max(2)").', ["f(1), Max(2)"]),
+        ("None.", []),
+        ("just words", ["just words"]),
+    ],
+)
+def test_each_command_becomes_a_call(commands, texts):
+    messages = as_messages(parse_record(moss(("Q", "None", commands, "None", "A")))).messages
+    assert [call["function"]["arguments"]["text"] for call in messages[2].get("tool_calls", [])] == texts

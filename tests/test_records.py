@@ -10,7 +10,7 @@ from packer.errors import InvalidRecord
 from packer.kinds import Conversation
 from packer.read.layouts import parse_record
 from packer.read.values import parse_json
-from tests.support import assistant, call, chat, moss, result, system, user
+from tests.support import assistant, call, chat, moss, result, system, tokenized, user
 
 PLAIN = [system("S"), user("Q"), assistant("A")]
 json_values = st.recursive(
@@ -120,3 +120,34 @@ def test_any_change_to_a_record_gives_a_record_or_a_refusal(data):
         assert parse_record(record) is not None
     except InvalidRecord as error:
         assert error.detail.endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"instruction": "Solve", "question": "1+1", "answer": "2"}, [user("Solve\n\n1+1"), assistant("2")]),
+        ({"instruction": "", "question": "Q", "completion": "", "response": "A"}, PLAIN[1:]),
+        ({"instruction": "I", "input": "X", "context": "C", "output": "A"}, [user("I\n\nX\n\nC"), assistant("A")]),
+        (chat(assistant("", refusal="No")), [assistant("No")]),
+        (chat(assistant("A", reasoning_content="", reasoning="R")), [assistant("A", reasoning_content="R")]),
+        (chat(call("f") | {"function_call": {"name": "f"}}), [call("f")]),
+        (chat(result([{"type": "text", "text": "a", "id": 7}])), [result('[{"type": "text", "text": "a", "id": 7}]')]),
+        (chat(result([{"type": "video", "title": "Cats"}])), [result('[{"type": "video", "title": "Cats"}]')]),
+        (chat(result([{"type": "text", "text": "a"}]), rejected=False), [result("a")]),
+    ],
+)
+def test_no_text_is_lost_to_a_key_of_like_meaning(record, messages):
+    conversation = parse_record(record)
+    assert (conversation.messages, conversation.unread) == (messages, set())
+
+
+def test_keys_that_may_hold_unread_text_are_counted(tmp_path):
+    records = [chat(*PLAIN, completion="other", prompt="Q", id=1), chat(system("S") | {"functions": "[f]"}, *PLAIN[1:])]
+    summary, _ = tokenized(tmp_path, records)
+    assert summary["unread_keys"] == {"completion": 1, "messages[].functions": 1}
+    assert "did not read: completion (1)" in summary["warnings"][-1]
+
+
+def test_two_spellings_of_one_key_are_refused():
+    with pytest.raises(InvalidRecord, match="Content and content are the same key"):
+        parse_record(chat({"role": "user", "Content": "a", "content": "b"}))

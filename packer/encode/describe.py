@@ -43,6 +43,7 @@ def describe_tokenizer(name: str, trust_remote_code: bool, folder: Path) -> None
         hidden_size=_hidden_size(name),
         has_offsets=has_offsets,
         fast_refusal=_fast_refusal(pipeline) if has_offsets else "the tokenizer is written in Python",
+        differing_class=type(tokenizer).__name__ if _ids_of_file(name) not in (None, expected) else None,
         composes=any(step["type"] == "NFC" for step in _steps(pipeline.get("normalizer"))),
     )
     (folder / FACTS).write_text(json.dumps(asdict(facts)))
@@ -75,13 +76,29 @@ def _fast_refusal(pipeline: Json) -> str | None:
     return None
 
 
-def _hidden_size(name: str) -> int | None:
+def _file_of(name: str, file: str) -> Path | None:
     from transformers.utils import cached_file
 
     try:
-        config = json.loads(Path(cached_file(name, "config.json")).read_bytes())
-    except (OSError, ValueError, TypeError):
+        return Path(cached_file(name, file))
+    except (OSError, TypeError):
         return None
+
+
+def _ids_of_file(name: str) -> list[list[int]] | None:
+    from tokenizers import Tokenizer
+
+    if (path := _file_of(name, "tokenizer.json")) is None:
+        return None
+    backend = Tokenizer.from_file(str(path))
+    backend.no_truncation()
+    backend.no_padding()
+    return _ids(backend)
+
+
+def _hidden_size(name: str) -> int | None:
+    path = _file_of(name, "config.json")
+    config = json.loads(path.read_bytes()) if path else {}
     for part in (config.get("text_config") or {}, config):
         for key in ("hidden_size", "n_embd", "d_model"):
             if isinstance(part.get(key), int):

@@ -34,7 +34,7 @@ def inspect(root: Path, query: Query, with_tokens: bool) -> Json:
         found = (item for item in found if matcher.rows(item[1]))
     samples = [
         {**view_of(sample, number, tokens.vocabulary, tokens.kept, with_tokens), **place}
-        for number, sample, place in islice(found, query.most)
+        for number, sample, place in islice(found, query.most and min(query.most, len(tokens)))
     ]
     rejected = []
     if query.line:

@@ -17,7 +17,7 @@ def is_document(head: bytes) -> bool:
     """Whether a file that starts like this is anything but JSON Lines. Its first line may be a broken one."""
     text = head[: 1 << 16].decode(errors="replace").lstrip(" \t\r\n")
     first_line = text.partition("\n")[0].rstrip()
-    if text.startswith("[") or first_line == "{":
+    if re.match(r'\[\s*([\[\]{"]|$)', text) or first_line == "{":
         return True
     if not text.startswith("{"):
         return False

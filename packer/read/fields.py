@@ -24,17 +24,34 @@ class Fields:
         self.prefix = f"{path}." if path else ""
         self.value: Json = value
         self.keys = {plain_key(key): key for key, item in value.items() if item is not None}
+        self.has_twins = len(self.keys) < len(value) and len(self.keys) < len(self.filled())
+        self.read: set[str] = set()
 
     def find(self, *names: str) -> str | None:
-        """The record's own spelling of the first of `names`, which are plain keys, that it has."""
+        """The record's own spelling of the first of the plain keys `names` that it has. Empty text comes last."""
+        found = None
         for name in names:
-            if name in self.keys:
-                return self.keys[name]
-        return None
+            if (key := self.keys.get(name)) is None:
+                continue
+            if self.has_twins and (twins := [other for other in self.filled() if plain_key(other) == name])[1:]:
+                raise InvalidRecord("malformed", f"{self.prefix}{twins[0]} and {twins[1]} are the same key.")
+            if self.value[key] != "":
+                return key
+            found = found or key
+        return found
 
     def get(self, *names: str) -> Any:
-        key = self.find(*names)
-        return None if key is None else self.value[key]
+        if (key := self.find(*names)) is None:
+            return None
+        self.read.add(key)
+        return self.value[key]
+
+    def filled(self) -> list[str]:
+        return [key for key, item in self.value.items() if item is not None]
+
+    def unread(self) -> list[str]:
+        """The keys that hold something and that nothing has asked for."""
+        return [key for key in self.filled() if key not in self.read and self.value[key] not in ("", [], {})]
 
     def path(self, *names: str) -> str:
         return self.prefix + (self.find(*names) or names[0])

@@ -4,8 +4,8 @@ from typing import Any
 
 from packer.errors import InvalidRecord
 from packer.kinds import Conversation, Json, MossConversation, Pretokenized
-from packer.read.fields import Fields, unpacked, wrong_type
-from packer.read.messages import add_messages, refuse_media
+from packer.read.fields import Fields, plain_key, unpacked, wrong_type
+from packer.read.messages import REASONING, add_messages, refuse_media
 from packer.read.moss import parse_moss
 from packer.read.pretokenized import parse_pretokenized
 
@@ -36,17 +36,31 @@ def parse_record(value: Any) -> Conversation | MossConversation | Pretokenized:
             "output, prompt with completion, MOSS's chat, and input_ids.",
             "Rename the keys",
         )
-    return _with_system(conversation, record.text("system", "systemprompt"))
+    _add_system(conversation, record.text("system", "systemprompt"))
+    if len(record.keys) > 1:
+        conversation.unread.update(key for key in record.unread() if _may_be_lost(key, record.value[key], conversation))
+        if any(record.get(name) in (0, False) for name in ("weight", "loss")):
+            conversation.muted.update(range(len(conversation.messages)))
+    return conversation
+
+
+def _may_be_lost(key: str, value: Any, conversation: Conversation) -> bool:
+    """Most other keys are notes on the record, and many data sets repeat a message's text under one of these."""
+    is_repeat = isinstance(value, str) and any(value in (m["content"] or "") for m in conversation.messages)
+    return (
+        plain_key(key) in (*MESSAGES, *PROMPT, *ANSWER, *REASONING, "context", "history", "functions") and not is_repeat
+    )
 
 
 def _refuse_if_not_to_imitate(record: Fields) -> None:
-    if key := record.find("rejected", "rejectedresponse", "nonpreferredoutput", "chosen"):
+    key = record.find("rejected", "rejectedresponse", "nonpreferredoutput", "chosen")
+    if key and not isinstance(record.value[key], bool):
         raise InvalidRecord(
             "not_to_imitate",
             f"the record is a preference pair (it has `{key}`); packer prepares answers to imitate.",
             "Rewrite it with the preferred answer alone",
         )
-    if (key := record.find("label", "ktotag")) and record.value[key] is False:
+    if (key := record.find("label", "ktotag")) and str(record.value[key]).lower() == "false":
         raise InvalidRecord("not_to_imitate", f"`{key}: false` marks the answer as one to avoid.", "Remove the record")
 
 
@@ -73,21 +87,21 @@ def _add_prompt_and_answer(conversation: Conversation, record: Fields) -> None:
         add_messages(conversation, record.items(*PROMPT), record.path(*PROMPT))
         conversation.muted.update(range(len(messages)))  # answers inside a prompt are context
     else:
-        has_own_key = record.find(*PROMPT) != record.find("input")
-        extra = record.text("input", "context") if has_own_key else record.text("context")
-        messages.append({"role": "user", "content": "\n\n".join(filter(None, [record.text(*PROMPT), extra]))})
+        main = plain_key(record.find(*PROMPT) or "")
+        others = ("input", "question", "query", "context") if main == "instruction" else ("input", "context")
+        texts = [record.text(main), *(record.text(name) for name in others if name != main)]
+        messages.append({"role": "user", "content": "\n\n".join(dict.fromkeys(filter(None, texts)))})
 
     if isinstance(record.get(*ANSWER), list):
         add_messages(conversation, record.items(*ANSWER), record.path(*ANSWER))
     else:
         messages.append({"role": "assistant", "content": record.text(*ANSWER)})
-        if reasoning := record.text("reasoningcontent", "thinking", "reasoning"):
+        if reasoning := record.text(*REASONING):
             messages[-1]["reasoning_content"] = reasoning
 
 
-def _with_system(conversation: Conversation, text: str | None) -> Conversation:
+def _add_system(conversation: Conversation, text: str | None) -> None:
     system = {"role": "system", "content": text}
     if text and conversation.messages[:1] != [system]:
         conversation.messages.insert(0, system)
         conversation.muted = {index + 1 for index in conversation.muted}
-    return conversation

@@ -17,6 +17,8 @@ ROLES = {
     **dict.fromkeys(("functioncall", "toolcall"), CALL),
 }
 CONTENT = ("content", "value", "text")
+REASONING = ("reasoningcontent", "thinking", "reasoning")
+PART_KEYS = ("type", *CONTENT, "cache_control", "annotations", "source", "url", "path", "data", "mimeType")
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
 
@@ -32,6 +34,7 @@ def add_messages(conversation: Conversation, values: list, path: str) -> None:
         fields = Fields(unpacked(value, f"{path}[{index}]"), f"{path}[{index}]")
         message, is_call = _message(fields)
         muted = _is_muted(fields)
+        conversation.unread.update(f"{path}[].{key}" for key in fields.unread())
         # Text and then a call are two ShareGPT entries, but one thing that the model says.
         follows_answer = messages and messages[-1]["role"] == "assistant"
         if is_call and follows_answer and len(message) == 3 and muted == (len(messages) - 1 in conversation.muted):
@@ -61,7 +64,7 @@ def _message(fields: Fields) -> tuple[Json, bool]:
         )
     refuse_media(fields)
     content, path = fields.get(*CONTENT, "refusal"), fields.path(*CONTENT)
-    reasoning = fields.text("reasoningcontent", "thinking", "reasoning")
+    reasoning = fields.text(*REASONING)
     calls: list[Json] = []
     if role == CALL:
         calls, content = _calls(content, path), ""
@@ -72,9 +75,11 @@ def _message(fields: Fields) -> tuple[Json, bool]:
         reasoning = (reasoning or "") + thoughts if thoughts else reasoning
     elif content is not None and not isinstance(content, str):
         raise wrong_type(path, content, "text or a list of parts")
-    for name in ("toolcalls", "functioncall"):
+    for name in ("toolcalls", "functioncall", "functioncalls"):
         if fields.get(name):
-            calls += _calls(fields.get(name), fields.path(name))
+            # Some exports give one call under both the old key and the new.
+            known = [call["function"] for call in calls]
+            calls += [call for call in _calls(fields.get(name), fields.path(name)) if call["function"] not in known]
     if content is None and not calls and not reasoning and not any(plain_key(key) in CONTENT for key in fields.value):
         raise InvalidRecord("malformed", f"{path} is missing.")
     if (calls or reasoning) and role not in ("assistant", CALL):
@@ -95,7 +100,7 @@ def _message(fields: Fields) -> tuple[Json, bool]:
 
 def _is_muted(fields: Fields) -> bool:
     muted = False
-    for name in ("weight", "loss", "train", "training"):
+    for name in ("weight", "loss", "lossmask", "steplossmask", "train", "training"):
         value = fields.get(name)
         if value not in (None, 0, 1):
             raise InvalidRecord(
@@ -106,11 +111,14 @@ def _is_muted(fields: Fields) -> bool:
 
 
 def _are_parts(content: Any) -> bool:
-    """A tool's result may also be plain JSON."""
-    kinds = ("text", *MEDIA)
-    return isinstance(content, list) and any(
-        isinstance(part, dict) and any(kind in str(part.get("type")) for kind in kinds) for part in content
-    )
+    """A tool's result may also be plain JSON, even with a key `type`."""
+
+    def is_part(part: Any) -> bool:
+        kind = str(part.get("type")) if isinstance(part, dict) else ""
+        bare = kind.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+        return bare in ("text", *MEDIA) and part.keys() <= {*PART_KEYS, kind, bare}
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
 def _parts(parts: list, path: str) -> tuple[str, str, list[Json]]:

@@ -30,6 +30,8 @@ def find_sources(data: Sequence[str], scratch: Path, out: Path | None) -> tuple[
             sources.append(_spool(name, scratch / f"input-{len(sources)}"))
             continue
         paths = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
+        if out and paths != [name]:
+            paths = [path for path in paths if not _is_output(Path(path), out)]
         if not paths:
             if not HUB_NAME.fullmatch(name) or DATA_NAME.search(name) or Path(name).parent.exists():
                 raise PackerError(f"{name}: no such file or folder.", "Check the name.")
@@ -51,6 +53,11 @@ def plain_size(sources: list[Source]) -> int | None:
     if any(path.suffix.lower() in (".gz", ".zst", ".parquet") or not path.is_file() for path in paths):
         return None
     return sum(path.stat().st_size for path in paths)
+
+
+def _is_output(path: Path, out: Path) -> bool:
+    parts = path.resolve().relative_to(out).parts if path.resolve().is_relative_to(out) else None
+    return parts is not None and parts[:1] in ((), ("tokens",), ("tokenizer",), ("shards",), ("rejected.jsonl",))
 
 
 def _walk(folder: str, out: Path | None, passed_over: list[str]) -> list[str]:

@@ -52,7 +52,7 @@ def _lines(rows: Iterable[Json]) -> Iterator[bytes]:
 def _without_nulls(value: Any) -> Any:
     """A table gives every object the keys of all others, as nulls; they would show in tool arguments."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
     if isinstance(value, list):
         return [_without_nulls(item) for item in value]
     return value

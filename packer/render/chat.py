@@ -11,20 +11,20 @@ from packer.kinds import (
     SYSTEM,
     TOOL,
     TRAINED,
+    USER,
     Conversation,
     Draft,
     Json,
     Note,
     TokenizerFacts,
 )
-from packer.render.answers import Answer, Rendering
+from packer.render.answers import Answer
 from packer.render.marks import SPELLED
+from packer.render.rendering import Rendering
 from packer.render.sandbox import Sandbox
 from packer.render.skeleton import Skeleton, shape_of, skeleton_of
 from packer.render.spellings import any_of, split_around_spelled
-from packer.render.template import Template
-
-MOST_SKELETONS = 2000
+from packer.render.template import Template, names_all
 
 
 class ChatRenderer:
@@ -44,28 +44,32 @@ class ChatRenderer:
         template = self.templates.get("tool_use" if tools else "default") or self.templates["default"]
         messages = template.dialect.adapt(conversation.messages[:count])
         text = template.render(messages, tools)
-        shape = None if tools or conversation.muted else shape_of(messages, template.spelled, template.finder.prefills)
+        shape = None if tools or conversation.muted else shape_of(messages, template.unusual, template.starts.prefills)
         if shape and (skeleton := self.skeletons.get(shape[0])) and (draft := skeleton.fill(text, shape[1])):
             return draft, skeleton.answer_ends
 
         rendering, answers, notes = template.attribute(text, messages, tools)
-        draft, answer_ends = self._draft(rendering, answers, notes, conversation.muted)
-        # Attribution may just have learnt of a prefill.
+        draft, answer_ends = self._draft(rendering, answers, notes, conversation)
+        # Asked again, since attribution may just have learnt of a prefill.
         if (
             shape
-            and len(self.skeletons) < MOST_SKELETONS
-            and shape_of(messages, template.spelled, template.finder.prefills)
+            and not self.skeletons.get(shape[0])
+            and shape_of(messages, template.unusual, template.starts.prefills)
         ):
-            self.skeletons[shape[0]] = self.skeletons.get(shape[0]) or skeleton_of(
-                rendering, shape[1], draft, answer_ends
-            )
+            self.skeletons[shape[0]] = skeleton_of(rendering, shape[1], draft, answer_ends)
         return draft, answer_ends
 
+    def start_chunk(self) -> None:
+        """Forget what other chunks taught, so that no output depends on which worker had which chunks."""
+        self.skeletons.clear()
+        for template in self.templates.values():
+            template.starts.known.clear()
+
     def _draft(
-        self, rendering: Rendering, answers: list[Answer], notes: list[tuple[int, Note]], muted: set[int]
+        self, rendering: Rendering, answers: list[Answer], notes: list[tuple[int, Note]], conversation: Conversation
     ) -> tuple[Draft, dict[int, int]]:
         text = rendering.text
-        sizes, codes, answer_ends = self._stretches(rendering, answers, muted)
+        sizes, codes, answer_ends = self._stretches(rendering, answers, conversation)
 
         for answer in {answer.message: answer for answer in answers}.values():
             if answer.stop not in self.added:
@@ -86,7 +90,7 @@ class ChatRenderer:
         return Draft(pieces, sizes, codes, turn_ends, notes, plain), answer_ends
 
     def _stretches(
-        self, rendering: Rendering, answers: list[Answer], muted: set[int]
+        self, rendering: Rendering, answers: list[Answer], conversation: Conversation
     ) -> tuple[list[int], list[int], dict[int, int]]:
         spans = [(answer.start, answer.end, ASSISTANT, answer.message) for answer in answers]
         for start, end, origin in rendering.anchors:
@@ -98,9 +102,12 @@ class ChatRenderer:
         answer_ends = {}
         position, in_preamble = 0, True
         for start, end, role, index in sorted(spans):
-            # The markup before the first question holds the template's own system text and the tools.
+            # The markup before the first question holds the template's own system text; the tools may come later.
+            tools = conversation.tools if self.train_on == "dialogue" and role == USER else None
+            is_system = in_preamble or bool(tools and names_all(tools, rendering.text[position:start]))
+            is_context = index in conversation.muted or role in (SYSTEM, TOOL)
             sizes += (start - position, end - start)
-            codes += (self._code(MARKUP, in_preamble), self._code(role, index in muted or role in (SYSTEM, TOOL)))
+            codes += (self._code(MARKUP, is_system), self._code(role, is_context))
             position, in_preamble = end, in_preamble and role == SYSTEM
             if role == ASSISTANT:
                 answer_ends[index] = len(sizes)

@@ -10,7 +10,8 @@ from packer.render.moss import body_of
 
 NONE = re.compile(r"(None\.?)?")
 COMMAND = re.compile(r"(\w+)\((.*)\)\.?", re.DOTALL)
-BETWEEN_COMMANDS = re.compile(r'(?:(?<="\))|(?<=^None)|(?<=, None))\s*,\s*(?=\w+\("|None\b)')
+# Commands are parted by commas or newlines that stand outside quotes and brackets.
+ONE_COMMAND = re.compile(r'\s*(None\b|\w+\(".*?"\)|\w+\([^"]*?\))\.?\s*?(?:[,\n](?=\s*(?:\w+\(|None\b))|$)', re.DOTALL)
 
 
 def as_messages(record: MossConversation) -> Conversation:
@@ -19,7 +20,7 @@ def as_messages(record: MossConversation) -> Conversation:
         human, thoughts, commands, results, reply = (
             text[slice(*body_of(text, field)[:2])].strip() for text, field in zip(turn, MOSS_FIELDS, strict=True)
         )
-        calls = [command for command in BETWEEN_COMMANDS.split(commands) if not NONE.fullmatch(command)]
+        calls = [command for command in _commands(commands) if not NONE.fullmatch(command)]
         answers: list[Json] = []
         if calls:
             answers.append({"role": "assistant", "content": "", "tool_calls": [_call(call) for call in calls]})
@@ -49,6 +50,15 @@ def as_moss(conversation: Conversation) -> MossConversation:
         bodies = (user["content"], answer.get("reasoning_content") or "None", "None", "None", answer["content"])
         turns.append([f"{f.header} {body}{f.marker}\n" for f, body in zip(MOSS_FIELDS, bodies, strict=True)])
     return MossConversation(messages[0]["content"].removesuffix("\n") + "\n" if has_system else "", turns)
+
+
+def _commands(text: str) -> list[str]:
+    """What cannot be parted stays one command."""
+    commands, position = [], 0
+    while match := ONE_COMMAND.match(text, position):
+        commands.append(match[1])
+        position = match.end()
+    return [*commands, text[position:].strip()]
 
 
 def _call(command: str) -> Json:

@@ -70,11 +70,13 @@ class Dialect:
         return {**message, "tool_calls": calls}
 
 
-def probe(sandbox: Sandbox, dialect: Dialect, messages: list[Json], tools: list[Json] | None = None) -> str:
+def probe(
+    sandbox: Sandbox, dialect: Dialect, messages: list[Json], tools: list[Json] | None = None, prompt: bool = False
+) -> str:
     """The rendering, or nothing if the template refuses the messages even after a system message."""
     for opening in ([], [SYSTEM]):
         with suppress(TemplateRefused):
-            return sandbox.render(dialect.shape(dialect.adapt(opening + messages)), tools)
+            return sandbox.render(dialect.shape(dialect.adapt(opening + messages)), tools, prompt)
     return ""
 
 
@@ -105,6 +107,11 @@ def learn_dialect(sandbox: Sandbox) -> Dialect:
         kinds = [kind for kind in (dict, str) if shows(replace(form, arguments=(kind,)), called, "probe6", "probe5")]
         if str in kinds and str(ARGUMENTS) in probe(sandbox, replace(form, arguments=(dict,)), called):
             kinds = [str]
+        # A template that leaves out some arguments must not pass for one that renders calls.
+        several = {"type": "function", "function": {"name": "f", "arguments": {"a": "x", "b": 84721, "c": [84722]}}}
+        text = probe(sandbox, form, [QUESTION, {**CALL, "tool_calls": [several]}])
+        if text and not ("84721" in text and "84722" in text):
+            kinds = []
         shows_call_text = shows(form, [QUESTION, {**CALL, "content": "probe9text"}], "probe9")
         without_text: list[Json] = [QUESTION, {**CALL, "content": None}, *([RESULT, ANSWER] if with_result else [])]
         omits_content = shows(replace(form, omits_content=True), without_text, "probe6", "probe5")

@@ -26,6 +26,14 @@ class Anchor(NamedTuple):
     origin: int  # index into Marked.origins
 
 
+class Way(NamedTuple):
+    """One way to set the marks. Which of them a template is blind to depends on what it does with the text."""
+
+    cut_at: dict[str, re.Pattern[str]]  # by role, the tags to leave outside the marks
+    empty: bool = False  # whether an empty question or result gets marks
+    alike: bool = False  # whether equal questions get equal marks
+
+
 class Marked:
     """Messages and tools with marks. White space stays outside the marks, since templates trim it."""
 
@@ -35,9 +43,8 @@ class Marked:
         tools: list[Json] | None,
         rendering: str,
         spelled: re.Pattern[str],
-        cut_at: dict[str, re.Pattern[str]],
+        way: Way,
     ) -> None:
-        """`cut_at` gives, by role, the tags to leave outside the marks because the template acts on them."""
         # No letters, so that no change of case or JSON escape alters it.
         self.mark = "@8472^"
         number = 8472
@@ -46,7 +53,16 @@ class Marked:
             self.mark = f"@{number}^"
         self.spelled = spelled
         self.origins: list[Origin] = []
-        self.messages = [self._message(index, m, cut_at.get(m["role"])) for index, m in enumerate(messages)]
+        self.messages: list[Json] = []
+        questions: dict[str, Json] = {}
+        for index, message in enumerate(messages):
+            if way.alike and message["role"] == "user":
+                key = repr(message)
+                self.messages.append(
+                    questions.get(key) or questions.setdefault(key, self._message(index, message, way))
+                )
+            else:
+                self.messages.append(self._message(index, message, way))
         self.tools = self._spellings(IN_TOOLS, tools)
 
     def read(self, marked_rendering: str) -> tuple[str, list[Anchor]] | None:
@@ -64,8 +80,12 @@ class Marked:
             anchors.append(Anchor(start, position, int(number)))
         return "".join(parts[::2]), anchors
 
-    def _message(self, index: int, message: Json, cut_at: re.Pattern[str] | None) -> Json:
-        message = dict(message)
+    def _message(self, index: int, message: Json, way: Way) -> Json:
+        message, cut_at = dict(message), way.cut_at.get(message["role"])
+        for key in message.keys() & {"name", "tool_call_id"}:
+            message[key] = self._spellings(index, message[key])
+        if way.empty and message["role"] in ("user", "tool") and not message["content"].strip():
+            return {**message, "content": self._pair(index, TEXT, "") + message["content"]}
         for kind in (REASONING, TEXT):
             if message.get(kind):
                 parts = re.split(f"({cut_at.pattern})", message[kind]) if cut_at else [message[kind]]
@@ -81,18 +101,21 @@ class Marked:
     def _call(self, index: int, call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         function = {"name": self._wrap(index, NAME, name), "arguments": self._spellings(index, arguments)}
-        return {**call, "function": function}
+        return {**call, "function": function} | ({"id": self._spellings(index, call["id"])} if "id" in call else {})
 
     def _wrap(self, index: int, kind: str, text: str) -> str:
         core = text.strip()
         if not core:
             return text
-        start, mark = len(text) - len(text.lstrip()), self.mark
+        start = len(text) - len(text.lstrip())
+        return text[:start] + self._pair(index, kind, core) + text[start + len(core) :]
+
+    def _pair(self, index: int, kind: str, core: str) -> str:
         self.origins.append(Origin(index, kind, core))
-        return f"{text[:start]}{mark}{len(self.origins) - 1}{mark}{core}{mark}{mark}{text[start + len(core) :]}"
+        return f"{self.mark}{len(self.origins) - 1}{self.mark}{core}{self.mark}{self.mark}"
 
     def _spellings(self, index: int, value: Any) -> Any:
-        """In arguments and tools, mark only what could be taken for the template's own markup."""
+        """In names, arguments and tools, mark only what could be taken for the template's own markup."""
 
         def marked(value: Any) -> Any:
             if isinstance(value, str):

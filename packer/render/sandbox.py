@@ -51,7 +51,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.variables = {**self.globals, "documents": None, **variables}
         try:
             tree = self.parse(source)
-            self.constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+            self.tested = _tested_texts(tree)
             # Time can only run away in loops and calls, and size only in what is assigned or passed on.
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = _limited(loop.iter)
@@ -121,6 +121,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
             f"the chat template of {self.name} makes a value of more than {MAX_CHARACTERS >> 20} MiB, the limit.",
             "Name another template with --chat-template.",
         )
+
+
+def _tested_texts(tree: nodes.Template) -> set[str]:
+    """The constants that a template compares with, passes to a method or a filter, or keeps in a variable."""
+    values: list[nodes.Node] = [node.node for node in tree.find_all(nodes.Assign)]
+    for comparison in tree.find_all(nodes.Compare):
+        values += [comparison.expr, *(operand.expr for operand in comparison.ops)]
+    values += [arg for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Getattr) for arg in call.args]
+    values += [arg for call in tree.find_all(nodes.Filter) for arg in call.args]
+    return {node.value.strip() for node in values if isinstance(node, nodes.Const) and isinstance(node.value, str)}
 
 
 def _limited(value: nodes.Node) -> nodes.Filter:

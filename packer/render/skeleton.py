@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from packer.kinds import Draft, Json
-from packer.render.answers import Rendering
+from packer.render.rendering import Rendering
 
 
 def shape_of(
-    messages: list[Json], spelled: re.Pattern[str], prefills: tuple[str, ...]
+    messages: list[Json], unusual: re.Pattern[str], prefills: tuple[str, ...]
 ) -> tuple[tuple, list[str]] | None:
     """The roles with the white space around each text, and the texts; None if anything else could move a mask."""
     shape: list[object] = []
@@ -22,7 +22,7 @@ def shape_of(
     for message in messages:
         content = message["content"] or ""
         text = content.strip()
-        if len(message) != 2 or not text or text.startswith(prefills) or spelled.search(text):
+        if len(message) != 2 or not text or text.startswith(prefills) or unusual.search(text):
             return None
         texts.append(text)
         shape.append(message["role"] if text is content else (message["role"], *content.split(text, 1)))

@@ -5,12 +5,15 @@ import re
 
 from packer.errors import InvalidRecord
 from packer.kinds import Json, Note
-from packer.render.answers import Answer, AnswerFinder, Rendering, Uncertain
+from packer.render.answers import Answer, find_answers
 from packer.render.dialect import learn_dialect
-from packer.render.marks import NAME, REASONING, SPELLED, TEXT, Anchor, Marked, Origin
+from packer.render.marks import NAME, REASONING, SPELLED, TEXT, Anchor, Marked, Origin, Way
 from packer.render.markup import Markup
+from packer.render.rendering import Rendering, Uncertain
 from packer.render.sandbox import Sandbox, TemplateRefused
 from packer.render.spellings import any_of
+from packer.render.starts import Starts
+from packer.render.stops import learn_stops
 
 ANOTHER = "Name another template with --chat-template FILE"
 WITH_TOOLS = (
@@ -23,12 +26,16 @@ class Template:
     def __init__(self, sandbox: Sandbox, special: list[str], added: list[str]) -> None:
         self.sandbox = sandbox
         self.dialect = learn_dialect(sandbox)
-        self.finder = AnswerFinder(sandbox, self.dialect, Markup(added))
-        stops = self.finder.after_text.markers + self.finder.after_call.markers
-        self.spelled = any_of(special + stops)
-        words = {constant.strip() for constant in sandbox.constants}
-        tags = any_of(word for word in words - set(stops) if re.fullmatch(r"[<\[/]\S{2,40}", word))
-        self.cuts = [{}, {"assistant": tags}, dict.fromkeys(("system", "user", "assistant", "tool"), tags)]
+        markup = Markup(added)
+        self.stops = learn_stops(sandbox, self.dialect, markup)
+        markers = [marker for stop in self.stops for marker in stop.markers]
+        self.spelled = any_of(special + markers)
+        cues = {text for text in sandbox.tested if len(text) > 3 and re.search(r"\W", text)}
+        self.starts = Starts(sandbox, self.dialect, markup, any_of(cues))
+        self.unusual = any_of([*special, *markers, *cues])
+        tags = any_of(text for text in sandbox.tested - set(markers) if re.fullmatch(r"[<\[/]\S{2,40}", text))
+        cuts = [dict.fromkeys(roles, tags) for roles in ((), ("assistant",), ("system", "user", "assistant", "tool"))]
+        self.ways = [*(Way(cut_at, empty) for cut_at in cuts for empty in (True, False)), Way({}, alike=True)]
 
     def render(self, messages: list[Json], tools: list[Json] | None) -> str:
         """`messages` have been through `dialect.adapt`."""
@@ -45,8 +52,8 @@ class Template:
         rendering = self._anchor(text, messages, tools)
         reasoning_dropped = self._require_whole(rendering, tools)
         try:
-            answers = self.finder.answers(rendering)
-        except (Uncertain, TemplateRefused):
+            answers = find_answers(rendering, self.starts, self.stops)
+        except Uncertain:
             raise self._invalid("shows no header before one of the answers, so its start is unknown", ANOTHER) from None
         starts = {answer.message: answer.start for answer in answers}
         notes = [(starts[message], Note.reasoning_dropped) for message in sorted(reasoning_dropped)]
@@ -57,14 +64,16 @@ class Template:
         return rendering, answers, notes
 
     def _anchor(self, text: str, messages: list[Json], tools: list[Json] | None) -> Rendering:
-        for cut_at in self.cuts:
-            marked = Marked(messages, tools, text, self.spelled, cut_at)
+        has_empty = any(m["role"] in ("user", "tool") and not m["content"].strip() for m in messages)
+        for way in (way for way in self.ways if has_empty or not way.empty):
+            marked = Marked(messages, tools, text, self.spelled, way)
             try:
                 read = marked.read(self.sandbox.render(self.dialect.shape(marked.messages), marked.tools))
             except TemplateRefused:
                 continue
             if read and read[0] == text:
-                return Rendering(text, messages, marked, self._without_echoes(read[1], marked.origins, messages))
+                anchors = self._without_echoes(read[1], marked.origins, messages)
+                return Rendering(text, messages, marked, anchors, self.sandbox, self.dialect)
         raise self._invalid("rewrites the record's text, so that it cannot be traced to its messages", ANOTHER)
 
     def _without_echoes(self, anchors: list[Anchor], origins: list[Origin], messages: list[Json]) -> list[Anchor]:
@@ -86,8 +95,8 @@ class Template:
         messages, dialect = rendering.messages, self.dialect
         shown = {anchor.origin for anchor in rendering.anchors}
         reasoning_dropped = set()
-        for number, (index, kind, _) in enumerate(rendering.marked.origins):
-            if kind == SPELLED or (number in shown and (kind != NAME or dialect.arguments)):
+        for number, (index, kind, written) in enumerate(rendering.marked.origins):
+            if kind == SPELLED or not written or (number in shown and (kind != NAME or dialect.arguments)):
                 continue
             message = messages[index]
             if kind == NAME:
@@ -103,17 +112,18 @@ class Template:
         if tools:
             edges = [0, *(edge for anchor in rendering.anchors for edge in anchor[:2]), len(rendering.text)]
             markup = "".join(rendering.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-            if not dialect.shows_tools or not all(self._is_named(tool, markup) for tool in tools):
+            if not dialect.shows_tools or not names_all(tools, markup):
                 raise self._invalid("drops the record's tools", WITH_TOOLS)
         return reasoning_dropped
 
-    def _is_named(self, tool: Json, markup: str) -> bool:
-        function = tool.get("function")
-        name = str((function if isinstance(function, dict) else tool).get("name", ""))
-        return any(form in markup for form in (name, *_escaped(name)))
-
     def _invalid(self, what: str, way_out: str) -> InvalidRecord:
         return InvalidRecord("not_rendered", f"the chat template of {self.sandbox.name} {what}.", way_out)
+
+
+def names_all(tools: list[Json], text: str) -> bool:
+    functions = (tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools)
+    names = (str(function.get("name", "")) for function in functions)
+    return all(name in text or any(form in text for form in _escaped(name)) for name in names)
 
 
 def _escaped(text: str) -> list[str]:

@@ -4,11 +4,12 @@ Each function is a generator: it yields a draft and is sent its sample. So the d
 one batch, however many tries each needs.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 
 import numpy as np
 
+from packer.errors import InvalidRecord
 from packer.kinds import TRAINED, UNKNOWN, Conversation, Draft, MossConversation, Note, Pretokenized, Sample
 from packer.render.chat import ChatRenderer, answers_by_turn
 from packer.render.moss import MossRenderer
@@ -53,33 +54,51 @@ def fit_chat(conversation: Conversation, renderer: ChatRenderer, limit: int, spl
     if not turns:
         raise _too_long("it has", whole.full_length, limit, whole.full_length)
 
-    # Where the conversation can end, by turn: a count of messages and the last answer among them.
-    endings = [[(_after_results(messages, turn[-1]), turn[-1])] for turn in turns]
-    # A first turn that is too long, such as an agent's run, may end after any of its answers.
-    endings[0] = sorted({*endings[0], *((answer + 1, answer) for answer in turns[0])})
+    def first_messages(count: int) -> Generator[Draft, Sample, Sample | None]:
+        try:
+            return whole if count == len(messages) else (yield renderer.draft(conversation, count)[0])
+        except InvalidRecord:
+            if any(message["role"] == "user" for message in messages[:count]):
+                raise
+            return None  # some templates refuse a greeting with no question
+
     samples: list[Sample] = []
-    whole_turns, shortest = 0, whole.ends[answer_ends[turns[0][0]] - 1]
+    whole_turns = 0
     for number in reversed(range(len(turns))):
-        for count, answer in reversed(endings[number]):
-            # Rendered as the last, an answer ends no sooner than it does in the whole.
-            if whole.ends[answer_ends[answer] - 1] > limit:
-                continue
-            sample = whole if count == len(messages) else (yield renderer.draft(conversation, count)[0])
-            shortest = len(sample.ids)
-            if shortest <= limit:
-                samples.insert(0, sample)
-                whole_turns += (count == endings[number][-1][0]) + (0 if split_turns else number)
+        last = turns[number][-1]
+        # Rendered as the last, a turn ends no sooner than it does in the whole.
+        if whole.ends[answer_ends[last] - 1] > limit:
+            continue
+        sample = yield from first_messages(_after_results(messages, last))
+        if sample and len(sample.ids) <= limit:
+            samples.insert(0, sample)
+            whole_turns += 1 if split_turns else number + 1
+            if not split_turns:
                 break
-        if samples and not split_turns:
-            break
-    if not samples:
-        raise _too_long("its first answer ends at", shortest, limit, whole.full_length)
-    turns_cut = len(turns) - whole_turns + (_after_results(messages, turns[-1][-1]) < len(messages))
-    if turns_cut:
-        samples[-1] = replace(
-            samples[-1], full_length=max(whole.full_length, len(samples[-1].ids)), turns_cut=turns_cut
-        )
+    if not samples or (split_turns and len(samples[0].turn_ends) > 1):
+        cut, shortest = yield from _cut_first_turn(turns[0], first_messages, limit)
+        if not (cut or samples):
+            raise _too_long("its first answer ends at", shortest or whole.full_length, limit, whole.full_length)
+        samples = cut + samples
+    if turns_cut := len(turns) - whole_turns + (_after_results(messages, turns[-1][-1]) < len(messages)):
+        full_length = max(whole.full_length, len(samples[-1].ids))
+        samples[-1] = replace(samples[-1], full_length=full_length, turns_cut=turns_cut)
     return samples
+
+
+def _cut_first_turn(
+    answers: list[int], first_messages: Callable[[int], Generator[Draft, Sample, Sample | None]], limit: int
+) -> Generator[Draft, Sample, tuple[list[Sample], int]]:
+    """End an agent's run after its last answer that fits, if any does. Also gives the length last tried."""
+    fitting, length, low, high = [], 0, 0, len(answers)
+    while low < high:
+        middle = (low + high) // 2
+        sample = yield from first_messages(answers[middle] + 1)
+        if sample and (length := len(sample.ids)) <= limit:
+            fitting, low = [sample], middle + 1
+        else:
+            high = middle
+    return fitting, length
 
 
 def pass_through(record: Pretokenized, limit: int, vocabulary_size: int) -> Sample:

@@ -84,6 +84,8 @@ class Pipeline:
                     advance(outcome, fitting, sample)
 
         self.encoder.start_chunk()
+        if "chat" in vars(self):
+            self.chat.start_chunk()
         size = 0
         for source, line, data in records_of(chunk):
             outcomes.append(outcome := Outcome(source, line))
@@ -104,6 +106,8 @@ class Pipeline:
             outcome.fields = kept_values(value, settings.keep)
         record = parse_record(value)
         require_all(outcome.fields, settings.keep)
+        if isinstance(record, Conversation) and record.unread:
+            counts.update(f"unread:{key}" for key in record.unread.difference(settings.keep))
         if isinstance(record, MossConversation):
             counts["turns_past_num_turns"] += record.turns_left_out
             record = record if settings.chat_template in (None, "moss") else as_messages(record)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from packer.kinds import Json
+from packer.kinds import Json, TokenizerFacts
 
 TOTALS = ("records", "kept", "shortened", "samples", "tokens", "trained_tokens", "turns_cut", "tokens_cut")
 LEFT_OUT = ("turns_past_num_turns", "turns_without_loss")
@@ -30,18 +30,27 @@ def summarize(counts: Counter, fast_refusal: str | None) -> Json:
         "train_on": by("train_on:"),
         "markup": by("markup:"),
         "notes": by("note:"),
+        "unread_keys": by("unread:"),
         "encoder": "reference" if fast_refusal else "fast",
         "encoder_reason": fast_refusal,
         "texts_by_reference": counts["texts_by_reference"],
     }
 
 
-def warnings_of(summary: Json, has_eom: bool) -> list[str]:
+def warnings_of(summary: Json, facts: TokenizerFacts) -> list[str]:
     warnings = []
+    if facts.differing_class:
+        warnings.append(
+            f"transformers loads this tokenizer as {facts.differing_class}, which splits some text differently from "
+            "its tokenizer.json. packer follows transformers; check that your inference engine does."
+        )
     for name, count in summary["notes"].items():
         warnings.append(f"{count:,} {NOTES[name]}")
-        if name == "no_stop_token" and "moss" in summary["markup"] and not has_eom:
+        if name == "no_stop_token" and "moss" in summary["markup"] and not facts.has_eom:
             warnings[-1] += " <eom> is not one token here; --chat-template model uses the model's own markup."
+    if unread := summary["unread_keys"]:
+        keys = ", ".join(f"{key} ({count:,})" for key, count in sorted(unread.items(), key=lambda item: -item[1])[:8])
+        warnings.append(f"records hold keys that packer did not read: {keys}.")
     if count := summary["turns_past_num_turns"]:
         warnings.append(f"{count:,} turns past num_turns were left out.")
     if count := summary["turns_without_loss"]:
@@ -54,4 +63,4 @@ def nothing_kept_way_out(summary: Json) -> str:
         return "Check that the input is not empty."
     if "nothing_fits" in summary["rejected_by_reason"]:
         return "Raise --max-length."
-    return "Mend the records, or check --train-on and --chat-template."
+    return "Mend the records, or the flag that the cause names."

@@ -75,7 +75,7 @@ def write_tokens(
     body = {**job.made_from(), "input_fingerprint": content, "counts": summary}
     body |= {"rejected_checksum": checksum(stage.new / REJECTED), "files": files}
     write_manifest(folder, "tokens", body)
-    warnings += warnings_of(summary, read_facts(job.tokenizer_folder).has_eom)
+    warnings += warnings_of(summary, read_facts(job.tokenizer_folder))
     chunks = {key: counts[key] for key in ("chunks", "chunks_reused")}
     return {"settings": body["settings"], **summary, **chunks, "warnings": warnings}
 
