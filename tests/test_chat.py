@@ -115,7 +115,7 @@ def test_dropped_reasoning_is_counted_and_split_turns_trains_it(tokenizer_named,
     name = tokenizer_named("qwen")
     summary, (sample,) = tokenized(tmp_path, [REASONED], tokenizer=name)
     assert texts_of(sample, True, name) == ["Uno<|im_end|>", "<think>\nLate\n</think>\n\nDos<|im_end|>"]
-    assert summary["notes"] == {"reasoning_dropped": 1} and "--split-turns" in summary["warnings"][0]
+    assert summary["notes"] == {"reasoning_dropped": 1} and "--split-turns" in "".join(summary["warnings"])
 
     summary, samples = tokenized(tmp_path, [REASONED], tokenizer=name, split_turns=True)
     assert [texts_of(sample, True, name) for sample in samples] == [

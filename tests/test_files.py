@@ -85,7 +85,7 @@ def test_folders_and_globs_are_read_in_name_order(tmp_path):
         summary = packer.tokenize(data, out=tmp_path / "in" / "packed" if data == tmp_path / "in" else tmp_path / "out")
         assert [texts_of(sample) for sample in read_samples(tmp_path / summary["out"])] == TRAINED
         if data == tmp_path / "in":
-            assert "notes.md" in summary["warnings"][0]
+            assert "notes.md" in "".join(summary["warnings"])
             (tmp_path / "in" / "packed").rename(tmp_path / "moved")
 
 
@@ -102,7 +102,7 @@ def test_a_datasets_folder_gives_its_train_split(tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     summary = packer.tokenize(tmp_path / "saved", out=tmp_path / "out")
     assert [texts_of(sample) for sample in read_samples(tmp_path / "out")] == TRAINED
-    assert "not test" in summary["warnings"][0]
+    assert "not test" in "".join(summary["warnings"])
 
 
 def test_a_hub_name_is_streamed_through_datasets(tmp_path, monkeypatch):

@@ -145,7 +145,7 @@ def test_keys_that_may_hold_unread_text_are_counted(tmp_path):
     records = [chat(*PLAIN, completion="other", prompt="Q", id=1), chat(system("S") | {"functions": "[f]"}, *PLAIN[1:])]
     summary, _ = tokenized(tmp_path, records)
     assert summary["unread_keys"] == {"completion": 1, "messages[].functions": 1}
-    assert "did not read: completion (1)" in summary["warnings"][-1]
+    assert "did not read: completion (1)" in "".join(summary["warnings"])
 
 
 def test_two_spellings_of_one_key_are_refused():

@@ -139,5 +139,5 @@ def test_a_class_that_splits_text_unlike_its_tokenizer_json_is_followed_and_warn
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "Qwen2Tokenizer"}))
     summary, (sample,) = tokenized(tmp_path, [record], tokenizer=folder)
-    assert "Qwen2Tokenizer, which splits some text differently" in summary["warnings"][0]
+    assert "Qwen2Tokenizer, which splits some text differently" in "".join(summary["warnings"])
     assert sample["input_ids"] == load_tokenizer(str(folder)).apply_chat_template(record["messages"])["input_ids"]

@@ -18,6 +18,7 @@ PROBES = (
     "👩‍👩‍👧 emoji 🙂🙂 café\u00a0naïve\u2028\u3000",
     "def f(x):\n        return {'a': [x**2]}  # <b>\n",
     "<|Results|>:\nNone\n<eor>\n",
+    "Steps:\n\n1. pay  20 or   3,000\n\n\n2²½ x1",
 )
 # Stands in for the special token before a piece, where a tokenizer treats the start of a text in its own way.
 ANY_TOKEN = "\ue000\U000f8472\ue000"
