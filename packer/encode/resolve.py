@@ -73,5 +73,5 @@ def _content_key(name: str) -> str:
             content = [name, Path(hf_hub_download(name, "tokenizer_config.json")).parent.name]  # the commit's hash
         except Exception:  # transformers may still find it, and otherwise says why not
             return ""
-    code = [checksum(Path(__file__).with_name(file)) for file in ("describe.py", "vocabulary.py")]
+    code = [checksum(Path(__file__).with_name(file)) for file in ("describe.py", "reference.py", "vocabulary.py")]
     return fingerprint([content, code, __version__, version("transformers"), version("tokenizers")])
