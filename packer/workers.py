@@ -70,7 +70,7 @@ def _in_pool(function: Callable, tasks: Iterable, workers: int | None) -> Iterat
 def _start_worker(parent: int) -> None:
     def die_with_parent() -> None:
         while os.getppid() == parent:
-            time.sleep(0.1)
+            time.sleep(0.3)
         os._exit(1)
 
     gc.set_threshold(100_000)  # records make many containers and no cycles

@@ -1,7 +1,7 @@
 """Encode many texts with the fast encoder, under the eye of the reference."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,11 @@ class FastEncoderFailed(Exception):
 
 
 class Encoded(NamedTuple):
-    tokens: Tokens  # of all the texts end to end
+    ids: np.ndarray  # of all the texts end to end
+    ends: np.ndarray  # in characters
+    widths_of: Callable[[np.ndarray], np.ndarray]  # only those of the few tokens at boundaries are wanted
     offsets: np.ndarray  # where each text starts, in tokens
+    text_starts: np.ndarray  # and in characters
     changed: list[int]  # the texts that their tokens do not spell
 
 
@@ -51,9 +54,9 @@ class Encoder:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         parts = list(self._fast_parts(texts)) if self.fast else [(np.zeros(0, np.int32), np.zeros(len(texts), int))]
         ids, counts = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-        offsets = offsets_of(counts)
-        indexes = ids.astype(np.intp)
-        ends = offsets_of(self.vocabulary.started.take(indexes))
+        offsets, starts = offsets_of(counts), offsets_of(lengths)
+        ends = np.zeros(len(ids) + 1, np.int32)
+        np.cumsum(self.vocabulary.started.take(ids, out=ends[1:], mode="clip"), out=ends[1:])
         # A running sum gives offsets only if the tokens hold every character once.
         redo = np.diff(ends[offsets]) != lengths
         if self.fast:
@@ -63,11 +66,11 @@ class Encoder:
             self._check(texts, ids, offsets, np.flatnonzero(~redo))
             self.handed_over += int(redo.sum())
         redo[plain] = True
-        tokens = Tokens(ids, ends[1:], self.vocabulary.touched.take(indexes))
         if not redo.any():
-            return Encoded(tokens, offsets, [])
+            return Encoded(ids, ends[1:], lambda some: self.vocabulary.touched[ids[some]], offsets, starts, [])
 
-        starts, is_plain = offsets_of(lengths), set(plain)
+        tokens = Tokens(ids, ends[1:], self.vocabulary.touched[ids])
+        is_plain = set(plain)
         spliced, changed, done = [], [], 0
         for index in [*np.flatnonzero(redo).tolist(), len(texts)]:
             if done < index:
@@ -81,7 +84,8 @@ class Encoder:
                 if self.reference.changes(new.ids, texts[index]):
                     changed.append(index)
             done = index + 1
-        return Encoded(Tokens(*map(np.concatenate, zip(*spliced, strict=True))), offsets_of(counts), changed)
+        tokens = Tokens(*map(np.concatenate, zip(*spliced, strict=True)))
+        return Encoded(tokens.ids, tokens.ends, tokens.widths.take, offsets_of(counts), starts, changed)
 
     def _fast_parts(self, texts: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Ids, and a count for each text. A text that the encoder refuses gets none."""

@@ -4,8 +4,7 @@ from itertools import chain
 
 import numpy as np
 
-from packer.encode.encoder import Encoder
-from packer.encode.reference import Tokens
+from packer.encode.encoder import Encoded, Encoder
 from packer.folder.arrow import offsets_of
 from packer.kinds import TRAINED, Draft, Note, Sample
 
@@ -14,16 +13,16 @@ def encode_drafts(drafts: list[Draft], encoder: Encoder) -> list[Sample]:
     pieces = list(chain.from_iterable(draft.pieces for draft in drafts))
     first_pieces = offsets_of([len(draft.pieces) for draft in drafts])
     plain = [first_pieces[n] + piece for n, draft in enumerate(drafts) for piece in draft.plain]
-    tokens, offsets, changed = encoder.encode(pieces, plain)
+    tokens = encoder.encode(pieces, plain)
 
     counts = [len(draft.sizes) for draft in drafts]
     edges = offsets_of(np.fromiter(chain.from_iterable(draft.sizes for draft in drafts), np.int64))
     codes = np.frombuffer(b"".join([bytes(draft.codes) for draft in drafts]), np.uint8)
-    piece_starts = offsets_of(np.fromiter(map(len, pieces), np.int64))
-    first_tokens, first_stretches = offsets[first_pieces], offsets_of(counts)
+    piece_starts = tokens.text_starts
+    first_tokens, first_stretches = tokens.offsets[first_pieces], offsets_of(counts)
     ends = (_token_ends(tokens, edges, codes, pieces, piece_starts) - first_tokens[:-1].repeat(counts)).tolist()
 
-    for piece in changed:
+    for piece in tokens.changed:
         owner = np.searchsorted(first_pieces, piece, "right") - 1
         stretch = np.searchsorted(edges, piece_starts[piece], "right") - 1 - first_stretches[owner]
         drafts[owner].notes.append((int(stretch), Note.text_changed))
@@ -42,13 +41,13 @@ def encode_drafts(drafts: list[Draft], encoder: Encoder) -> list[Sample]:
 
 
 def _token_ends(
-    tokens: Tokens, edges: np.ndarray, codes: np.ndarray, pieces: list[str], piece_starts: np.ndarray
+    tokens: Encoded, edges: np.ndarray, codes: np.ndarray, pieces: list[str], piece_starts: np.ndarray
 ) -> np.ndarray:
     """How many tokens there are up to the end of each stretch."""
-    ends = np.searchsorted(tokens.ends, edges[1:], "right")
+    ends = np.searchsorted(tokens.ends, edges[1:].astype(tokens.ends.dtype), "right")
     inside = np.flatnonzero(ends < len(tokens.ids))
     token = ends[inside]
-    token_start = tokens.ends[token] - tokens.widths[token]
+    token_start = tokens.ends[token] - tokens.widths_of(token)
     straddles = token_start < edges[inside + 1]
     left, token, token_start = inside[straddles], token[straddles], token_start[straddles]
     if not len(left):

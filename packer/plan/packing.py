@@ -3,7 +3,7 @@
 import numpy as np
 
 from packer.plan.fill import best_fit, fill_rows
-from packer.plan.layout import spread_out, sums_by
+from packer.plan.layout import spread_out, stable_order, sums_by
 from packer.plan.measures import fewest_rows
 from packer.plan.search import SEARCHABLE, bundles, search_rows
 from packer.plan.starts import longest_first
@@ -13,6 +13,7 @@ from packer.plan.swaps import level
 _FEW_ITEMS = 50_000
 # With this many items to a row, dealing them evenly nearly always stays within the cap.
 _ITEMS_A_ROW = 8
+_LONGEST_SHARES = (0.005, 0.01, 0.02)
 _LEVELLED_ROWS = 1024
 
 
@@ -26,6 +27,9 @@ def pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.G
         grain = min(max_tokens, 8 * int(np.ptp(lengths)) // len(lengths) + 1)
         rounded = fill_rows(np.minimum(-(-lengths // grain), max_tokens // grain), max_tokens // grain)
         rows = min(rows, rounded, np.array(best_fit(lengths.tolist(), max_tokens)), key=np.max)
+    for share in _LONGEST_SHARES:
+        if rows.max() >= least * dp and (count := int(share * len(lengths)) // 2 * 2):
+            rows = min(rows, _longest_apart(lengths, max_tokens, count), key=np.max)
     steps = int(rows.max()) // dp + 1
     if steps * dp > len(lengths):
         steps -= 1
@@ -54,6 +58,15 @@ def rows_to_parts(rows: np.ndarray, costs: np.ndarray, dp: int, random: np.rando
     shuffled = random.permutation(count)
     by_cost = shuffled[np.argsort(sums_by(rows, costs, count)[shuffled], kind="stable")]
     return np.argsort(random.permutation(by_cost.reshape(-1, dp)).ravel(), kind="stable")[rows]
+
+
+def _longest_apart(lengths: np.ndarray, max_tokens: int, count: int) -> np.ndarray:
+    """The longest items share rows. That wastes a little room, and spares short items for those of middle length."""
+    order = stable_order(lengths)
+    rows = np.empty_like(order)
+    rows[order[-count:]] = longest = fill_rows(lengths[order[-count:]], max_tokens)
+    rows[order[:-count]] = fill_rows(lengths[order[:-count]], max_tokens) + longest.max() + 1
+    return rows
 
 
 def _deal(lengths: np.ndarray, max_tokens: int, count: int, random: np.random.Generator) -> np.ndarray | None:

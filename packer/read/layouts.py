@@ -5,21 +5,25 @@ from typing import Any
 from packer.errors import InvalidRecord
 from packer.kinds import Conversation, Json, MossConversation, Pretokenized
 from packer.read.fields import Fields, plain_key, unpacked, wrong_type
-from packer.read.messages import REASONING, add_messages, refuse_media
+from packer.read.messages import MEDIA, REASONING, add_messages, refuse_media
 from packer.read.moss import parse_moss
 from packer.read.pretokenized import parse_pretokenized
 
 MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
 PROMPT = ("instruction", "prompt", "question", "query", "input")
 ANSWER = ("output", "completion", "response", "answer")
+PREFERENCE = ("rejected", "rejectedresponse", "nonpreferredoutput", "chosen")
+LABEL = ("label", "ktotag")
+WARNING_SIGNS = frozenset((*PREFERENCE, *LABEL, *MEDIA))
 
 
 def parse_record(value: Any) -> Conversation | MossConversation | Pretokenized:
     record = Fields(value, "")
-    if record.find("inputids"):
+    if "inputids" in record.keys:
         return parse_pretokenized(record)
-    _refuse_if_not_to_imitate(record)
-    refuse_media(record)
+    if not record.keys.keys().isdisjoint(WARNING_SIGNS):
+        _refuse_if_not_to_imitate(record)
+        refuse_media(record)
     if isinstance(record.get("chat"), dict):
         return parse_moss(record)
 
@@ -53,14 +57,14 @@ def _may_be_lost(key: str, value: Any, conversation: Conversation) -> bool:
 
 
 def _refuse_if_not_to_imitate(record: Fields) -> None:
-    key = record.find("rejected", "rejectedresponse", "nonpreferredoutput", "chosen")
+    key = record.find(*PREFERENCE)
     if key and not isinstance(record.value[key], bool):
         raise InvalidRecord(
             "not_to_imitate",
             f"the record is a preference pair (it has `{key}`); packer prepares answers to imitate.",
             "Rewrite it with the preferred answer alone",
         )
-    if (key := record.find("label", "ktotag")) and str(record.value[key]).lower() == "false":
+    if (key := record.find(*LABEL)) and str(record.value[key]).lower() == "false":
         raise InvalidRecord("not_to_imitate", f"`{key}: false` marks the answer as one to avoid.", "Remove the record")
 
 

@@ -1,8 +1,8 @@
 """One line of JSON to its value, exactly as Python's json module would read it."""
 
 import codecs
+import gc
 import json
-import re
 from typing import Any
 
 import orjson
@@ -10,23 +10,26 @@ import orjson
 from packer.errors import InvalidRecord
 from packer.read.limits import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE
 
-# One pass over the bytes finds what needs a closer look: many brackets, or an integer that orjson would round.
-OUTLINE = bytes.maketrans(b"123456789{", b"000000000[")
-LONG_DIGITS = b"0" * 19
-LONG_INTEGER = re.compile(rb"[:,\[]\s*-?0{19}")
-
 
 def parse_json(data: bytes | None) -> Any:
     if data is None or len(data) > MAX_RECORD_BYTES:
         raise InvalidRecord("too_large", TOO_LARGE, "Shorten or remove the record")
-    outline = data.translate(OUTLINE)
     try:
-        value = _parse_slowly(data) if LONG_DIGITS in outline and LONG_INTEGER.search(outline) else orjson.loads(data)
+        value = orjson.loads(data)
     except orjson.JSONDecodeError:
-        value = _parse_slowly(data)  # NaN and Infinity, or a better message
-    if outline.count(b"[") > MAX_DEPTH:
-        _check_depth(value)
-    return value
+        return _parse_slowly(data)  # NaN and Infinity, or a better message
+    return value if _is_surely_exact(value) else _parse_slowly(data)
+
+
+def _is_surely_exact(value: Any) -> bool:
+    """False if it may be too deep, or holds a float so large that orjson may have rounded an integer to it."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        if float in map(type, level) and any(type(item) is float and abs(item) >= 2**63 for item in level):
+            return False
+        if not (level := gc.get_referents(*level)):  # all their children, with no loop in Python
+            return True
+    return False
 
 
 def parse_embedded(text: str, path: str) -> Any:

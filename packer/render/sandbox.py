@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
@@ -20,6 +21,8 @@ from packer.kinds import Json
 MAX_SECONDS = 10
 MAX_CHARACTERS = 128 << 20
 DICT_ATTRIBUTES = frozenset(dir(dict))
+TEXT_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split"))
+FROM_JINJA = ("_loop_vars", "_block_vars")
 LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
 
 
@@ -89,11 +92,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if kind is LoopContext and attribute in LOOP_ATTRIBUTES:
             return getattr(obj, attribute)
+        if kind is str and attribute in TEXT_METHODS:
+            return getattr(obj, attribute)
         if kind is Namespace and attribute[0] != "_":
-            return getattr(obj, attribute, self.undefined(obj=obj, name=attribute))
+            value = getattr(obj, attribute, self)
+            return self.undefined(obj=obj, name=attribute) if value is self else value
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Callable, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if type(function) is BuiltinMethodType and function.__name__ in TEXT_METHODS:
+            return function(*args, **{name: value for name, value in kwargs.items() if name not in FROM_JINJA})
         for argument in (None, *args, *kwargs.values()):
             self._within_limits(argument)
         return super().call(context, function, *args, **kwargs)

@@ -8,25 +8,27 @@ import re
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import itemgetter
 
 from packer.kinds import Draft, Json
 from packer.render.rendering import Rendering
+
+ROLE, CONTENT = itemgetter("role"), itemgetter("content")
 
 
 def shape_of(
     messages: list[Json], unusual: re.Pattern[str], prefills: tuple[str, ...]
 ) -> tuple[tuple, list[str]] | None:
     """The roles with the white space around each text, and the texts; None if anything else could move a mask."""
-    shape: list[object] = []
-    texts = []
-    for message in messages:
-        content = message["content"] or ""
-        text = content.strip()
-        if len(message) != 2 or not text or text.startswith(prefills) or unusual.search(text):
-            return None
-        texts.append(text)
-        shape.append(message["role"] if text is content else (message["role"], *content.split(text, 1)))
-    return tuple(shape), texts
+    if set(map(len, messages)) != {2}:
+        return None
+    contents = list(map(CONTENT, messages))
+    texts = list(map(str.strip, contents))
+    if not all(texts) or any(map(unusual.search, texts)) or (prefills and any(t.startswith(prefills) for t in texts)):
+        return None
+    if texts == contents:
+        return tuple(map(ROLE, messages)), texts
+    return tuple((m["role"], *m["content"].split(text, 1)) for m, text in zip(messages, texts, strict=True)), texts
 
 
 @dataclass(frozen=True)

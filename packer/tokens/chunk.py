@@ -13,7 +13,7 @@ from packer.errors import InvalidRecord, PackerError
 from packer.folder.arrow import write_stream
 from packer.folder.manifest import checksum, fingerprint
 from packer.folder.staging import Stage, renamed_to
-from packer.kinds import Json
+from packer.kinds import Json, Note
 from packer.read.chunks import Chunk
 from packer.tokens.columns import to_batch
 from packer.tokens.job import Job
@@ -97,8 +97,8 @@ def _count(kept: list[Outcome], counts: Counter) -> None:
         turns_cut=sum(sample.turns_cut for sample in samples),
         tokens_cut=sum(sample.full_length for sample in samples) - tokens,
     )
-    for note, times in Counter(note for sample in samples for _, note in sample.notes).items():
-        counts[f"note:{note.name}"] += times
+    for note, times in Counter(int(note) for sample in samples for _, note in sample.notes).items():
+        counts[f"note:{Note(note).name}"] += times
 
 
 def _checksum(path: Path) -> str | None:

@@ -40,7 +40,7 @@ def to_batch(outcomes: list[Outcome], types: Json) -> pa.RecordBatch:
         "role_ends": lists(numbers(ends[role_last]), sizes(role_last)),
         "roles": lists(numbers(roles[role_last], np.int8), sizes(role_last)),
         "turn_ends": lists(numbers(turn_ends), [len(sample.turn_ends) for sample in samples]),
-        "notes": numbers([sum({note.value for _, note in sample.notes}) for sample in samples]),
+        "notes": numbers([sum({int(note) for _, note in sample.notes}) for sample in samples]),
         "full_length": numbers([sample.full_length for sample in samples]),
         "turns_cut": numbers([sample.turns_cut for sample in samples]),
     }
