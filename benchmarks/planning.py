@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.process import Line
 from benchmarks.verl_peer import verl_partitions
 from packer import TransferDock, get_seqlen_balanced_partitions
 from packer.plan.fill import best_fit
@@ -19,8 +20,6 @@ from packer.plan.measures import costs_of, idle, shuffled_loads, step_loads
 from packer.plan.planner import make_plan
 from packer.plan.settings import Settings
 from packer.plan.starts import longest_first
-
-Line = tuple[str, str, str, bool]
 
 DP = 8
 GROUP_SIZE = 4

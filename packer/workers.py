@@ -8,6 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from importlib import import_module
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -24,22 +26,57 @@ ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# Or glibc hands each chunk's arrays back to the kernel, and faults them in again for the next.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 RUN_AGAIN = "Earlier output is whole. Run the same command again"
 
 
-def run_tasks(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None, ray: str | None = None
-) -> Generator[Result, None, None]:
-    """Close the generator to stop the workers. Only a few tasks are in flight, so `tasks` may be larger than memory."""
-    if ray is not None:
-        yield from _on_ray(function, tasks, ray)
-        return
-    tasks = iter(tasks)
-    first = list(islice(tasks, 2))
-    if workers == 1 or len(first) < 2:
-        yield from map(function, chain(first, tasks))
-    else:
-        yield from _in_pool(function, chain(first, tasks), workers)
+class Workers:
+    """A context that stops its workers on the way out. They start when there is work for two, or on `warm_up`."""
+
+    def __init__(self, count: int | None, ray: str | None) -> None:
+        self.count, self.ray = count, ray
+        self.pool: Any = None
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.pool:
+            self.pool.shutdown(kill_workers=True)
+
+    def warm_up(self, function: Callable) -> None:
+        """Have the workers import the function's module, while this process prepares their tasks."""
+        if self.pool or self.count == 1 or self.ray is not None:
+            return
+        # Unlike multiprocessing, loky neither forks a threaded process nor imports the caller's script again.
+        import loky
+
+        self.count = self.count or loky.cpu_count()
+        start = {"initializer": _start_worker, "initargs": (os.getpid(), function.__module__)}
+        self.pool = loky.ProcessPoolExecutor(self.count, env=ONE_THREAD | KEEP_MEMORY, **start)
+        self.pool.submit(int)  # loky starts its processes for the first task
+
+    def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result, None, None]:
+        """Close the generator when done. Only a few tasks are in flight, so `tasks` may be larger than memory."""
+        if self.ray is not None:
+            yield from _on_ray(function, tasks, self.ray)
+            return
+        tasks = iter(tasks)
+        first = list(islice(tasks, 2))
+        if self.count == 1 or len(first) < 2:
+            yield from map(function, chain(first, tasks))
+            return
+        from loky import BrokenProcessPool, Future
+
+        self.warm_up(function)
+        try:
+            submit = partial(self.pool.submit, function)
+            yield from _in_order(submit, Future.result, chain(first, tasks), deque(), 3 * (self.count or 1))
+        except BrokenProcessPool:
+            raise PackerError(
+                "a worker died, perhaps for lack of memory.", f"{RUN_AGAIN}, with fewer --workers if memory is short."
+            ) from None
 
 
 def _in_order(submit: Callable, wait: Callable, tasks: Iterable, in_flight: deque, window: int) -> Iterator:
@@ -51,23 +88,7 @@ def _in_order(submit: Callable, wait: Callable, tasks: Iterable, in_flight: dequ
         yield wait(in_flight.popleft())
 
 
-def _in_pool(function: Callable, tasks: Iterable, workers: int | None) -> Iterator:
-    # Unlike multiprocessing, loky neither forks a threaded process nor imports the caller's script again.
-    import loky
-
-    workers = workers or loky.cpu_count()
-    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=ONE_THREAD)
-    try:
-        yield from _in_order(lambda task: pool.submit(function, task), loky.Future.result, tasks, deque(), 3 * workers)
-    except loky.BrokenProcessPool:
-        raise PackerError(
-            "a worker died, perhaps for lack of memory.", f"{RUN_AGAIN}, with fewer --workers if memory is short."
-        ) from None
-    finally:
-        pool.shutdown(kill_workers=True)
-
-
-def _start_worker(parent: int) -> None:
+def _start_worker(parent: int, module: str) -> None:
     def die_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.3)
@@ -76,6 +97,7 @@ def _start_worker(parent: int) -> None:
     gc.set_threshold(100_000)  # records make many containers and no cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=die_with_parent, daemon=True).start()
+    import_module(module)
 
 
 def _on_ray(function: Callable, tasks: Iterable, address: str) -> Iterator:

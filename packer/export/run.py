@@ -9,8 +9,9 @@ from packer.export.parquet import rows_a_step, write_parquet
 from packer.export.samples import write_datasets, write_jsonl
 from packer.export.settings import datasets_settings, jsonl_advice, megatron_settings, transformers_settings
 from packer.folder.manifest import MANIFEST, checksum, describe_files, read_manifest, write_manifest
+from packer.folder.ownership import foreign_files, in_the_way
 from packer.folder.seal import is_sealed
-from packer.folder.staging import foreign_files, in_the_way, staging_beside
+from packer.folder.staging import staging_beside
 from packer.kinds import Json
 from packer.shards.folder import ShardsFolder
 from packer.tokens.folder import TokensFolder

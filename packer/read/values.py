@@ -43,7 +43,7 @@ def parse_embedded(text: str, path: str) -> Any:
 def _parse_slowly(data: bytes) -> Any:
     try:
         # Files that were joined with `cat` have a BOM on inner lines.
-        value = json.loads(data.removeprefix(codecs.BOM_UTF8).decode())
+        value = json.loads(data.removeprefix(codecs.BOM_UTF8).decode().removesuffix("\n"))
     except UnicodeDecodeError as error:
         detail = f"byte {error.start + 1} (0x{data[error.start]:02x}) is not UTF-8."
         raise InvalidRecord("not_text", detail, "Save the file as UTF-8") from None

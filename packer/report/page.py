@@ -9,8 +9,9 @@ import jinja2
 import numpy as np
 from markupsafe import Markup, escape
 
+from packer.folder.ownership import in_the_way
 from packer.folder.seal import BLANK_SEAL, is_sealed, seal
-from packer.folder.staging import in_the_way, staging_beside
+from packer.folder.staging import staging_beside
 from packer.inspect.view import view_of
 from packer.kinds import Json
 from packer.plan.measures import costs_of, shuffled_loads, step_loads

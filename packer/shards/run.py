@@ -7,7 +7,8 @@ from packer.choices import DEFAULT_FOLDER, Cost, Method
 from packer.encode.vocabulary import read_facts
 from packer.errors import PackerError, UsageError, optional_number
 from packer.folder.manifest import write_manifest
-from packer.folder.staging import foreign_files, staging
+from packer.folder.ownership import foreign_files
+from packer.folder.staging import staging
 from packer.kinds import Json, PathLike
 from packer.plan.measures import step_loads
 from packer.plan.planner import make_plan

@@ -14,7 +14,7 @@ from packer.plan.layout import Plan
 from packer.shards.folder import shard_name
 from packer.shards.rows import RowMaker
 from packer.tokens.folder import TokensFolder
-from packer.workers import run_tasks
+from packer.workers import Workers
 
 BATCH_TOKENS = 1 << 19
 MOST_TASKS = 32  # each maps all of tokens/
@@ -45,7 +45,7 @@ def write_shards(plan: Plan, lengths: np.ndarray, stage: Stage, workers: int | N
             yield Task(stage.anywhere(), range(first, last), samples, row_sizes, plan.row_steps, batch_rows)
 
     workers = workers or (None if lengths.sum() > TOKENS_WORTH_A_POOL else 1)
-    with closing(run_tasks(_write_ranks, tasks(), workers, ray)) as results:
+    with Workers(workers, ray) as pool, closing(pool.run(_write_ranks, tasks())) as results:
         return [file for files in results for file in files]
 
 

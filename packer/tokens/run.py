@@ -11,13 +11,16 @@ from packer.choices import DEFAULT_FOLDER, DEFAULT_MAX_LENGTH, DEFAULT_TOKENIZER
 from packer.encode.encoder import FastEncoderFailed
 from packer.errors import PackerError, UsageError, optional_number
 from packer.folder.manifest import MANIFEST, checksum, read_manifest
-from packer.folder.staging import foreign_files, in_the_way, staging
+from packer.folder.ownership import foreign_files, in_the_way
+from packer.folder.staging import staging
 from packer.kinds import Json, PathLike
-from packer.read.sources import find_sources
-from packer.tokens.chunk import InvalidInput
+from packer.read.chunks import CHUNK_BYTES
+from packer.read.sources import find_sources, plain_size
+from packer.tokens.chunk import InvalidInput, tokenize_chunk
 from packer.tokens.folder import REJECTED, TokensFolder
 from packer.tokens.job import Settings, prepare_job
 from packer.tokens.write import Progress, write_tokens
+from packer.workers import Workers
 
 
 def tokenize(
@@ -60,15 +63,17 @@ def tokenize(
         date,
     )
     root = Path(out)
-    with staging(root, "tokenize") as stage:
+    with staging(root, "tokenize") as stage, Workers(workers, ray) as pool:
         _require_ours(root)
         sources, warnings = find_sources(names, stage.scratch, root.resolve())
+        if (plain_size(sources) or 0) > 2 * CHUNK_BYTES:
+            pool.warm_up(tokenize_chunk)
         job = prepare_job(settings, trust_remote_code, stage.new / "tokenizer")
         try:
             try:
-                summary = write_tokens(job, stage, sources, workers, ray, progress)
+                summary = write_tokens(job, stage, sources, pool, progress)
             except FastEncoderFailed as failure:
-                summary = write_tokens(replace(job, fast_refusal=str(failure)), stage, sources, workers, ray, progress)
+                summary = write_tokens(replace(job, fast_refusal=str(failure)), stage, sources, pool, progress)
         except InvalidInput as error:
             cause, way_out = error.args
             way_out += f", or pass --skip-invalid to list it in {root / REJECTED} and go on."

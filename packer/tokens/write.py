@@ -22,14 +22,12 @@ from packer.tokens.folder import REJECTED
 from packer.tokens.job import Job
 from packer.tokens.kept import arrow_type, merge_types
 from packer.tokens.summary import nothing_kept_way_out, summarize, warnings_of
-from packer.workers import run_tasks
+from packer.workers import Workers
 
 Progress = Callable[[int, float | None], None]
 
 
-def write_tokens(
-    job: Job, stage: Stage, sources: list[Source], workers: int | None, ray: str | None, progress: Progress | None
-) -> Json:
+def write_tokens(job: Job, stage: Stage, sources: list[Source], workers: Workers, progress: Progress | None) -> Json:
     folder = stage.new / "tokens"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -42,7 +40,7 @@ def write_tokens(
     tasks = ((job, stage.anywhere(), chunk) for chunk in read_chunks(sources, job.settings.skip_invalid, warnings))
     with (
         (stage.new / REJECTED).open("w") as rejected,
-        closing(run_tasks(tokenize_chunk, tasks, workers, ray)) as reports,
+        closing(workers.run(tokenize_chunk, tasks)) as reports,
     ):
         for report in reports:
             counts.update(report["counts"], chunks=1, chunks_reused=int(report["reused"]), bytes=report["bytes"])
