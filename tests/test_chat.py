@@ -210,6 +210,7 @@ def test_what_the_template_drops_is_an_error(record, words, tmp_path):
         ("{{ raise_exception('no thanks') }}", r"own.jinja refuses the record \(no thanks\)"),
         ("{{ m.__class__.__mro__ }}", "refuses the record"),
         ("{{ messages.append(m) }}", "unsafe"),
+        (r"{{ '\ud800' }}", "not valid Jinja"),
         ("{% if %}", "line 1 of the chat template is not valid Jinja"),
     ],
 )

@@ -54,6 +54,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.variables = {**self.globals, "documents": None, **variables}
         try:
             tree = self.parse(source)
+            "".join(str(node.value) for node in tree.find_all(nodes.Const)).encode()  # no half of a character
             self.tested = _tested_texts(tree)
             # Time can only run away in loops and calls, and size only in what is assigned or passed on.
             for loop in list(tree.find_all(nodes.For)):
@@ -63,7 +64,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                     assignment.node = _limited(assignment.node)
             tree.set_environment(self)
             self.template = self.from_string(tree)
-        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError, UnicodeError) as error:
             raise PackerError(
                 f"{name}: line {getattr(error, 'lineno', 1)} of the chat template is not valid Jinja ({error}).",
                 "Mend it, or name another with --chat-template.",
