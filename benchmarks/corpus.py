@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 
 from packer.kinds import MOSS_FIELDS, Json
-from packer.render.moss import body_of
+from packer.render.moss import body_of, body_text
 
 
 def seed_file() -> Path:
@@ -62,8 +62,7 @@ def as_chat(record: Json) -> Json:
     messages = [{"role": "system", "content": record["meta_instruction"]}]
     for turn in record["chat"].values():
         for role, field in (("user", MOSS_FIELDS[0]), ("assistant", MOSS_FIELDS[-1])):
-            text = turn[field.key]
-            messages.append({"role": role, "content": text[slice(*body_of(text, field)[:2])].strip()})
+            messages.append({"role": role, "content": body_text(turn[field.key], field).strip()})
     return {"messages": messages}
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from packer.encode.reference import PROBES, load_with_transformers
+from packer.encode.reference import PROBES, load_backend, load_with_transformers
 from packer.encode.vocabulary import FACTS, write_pieces
 from packer.kinds import Json, TokenizerFacts
 
@@ -26,12 +26,13 @@ def describe_tokenizer(name: str, trust_remote_code: bool, folder: Path) -> None
 
     added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    write_pieces(folder, tokenizer.get_vocab(), added, lambda text: tokenizer.encode(text, add_special_tokens=False))
+    ids = tokenizer.get_vocab()
+    write_pieces(folder, ids, added, lambda text: tokenizer.encode(text, add_special_tokens=False))
     templates = tokenizer.chat_template or {}
     opening = tokenizer.encode("a")[0]
     has_bos = opening in added and opening != tokenizer.encode("a", add_special_tokens=False)[0]
     pad_ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-    eom = tokenizer.get_vocab().get("<eom>")
+    eom = ids.get("<eom>")
     facts = TokenizerFacts(
         templates=templates if isinstance(templates, dict) else {"default": templates},
         named_tokens=dict(sorted(tokenizer.special_tokens_map.items())),
@@ -86,14 +87,8 @@ def _file_of(name: str, file: str) -> Path | None:
 
 
 def _ids_of_file(name: str) -> list[list[int]] | None:
-    from tokenizers import Tokenizer
-
-    if (path := _file_of(name, "tokenizer.json")) is None:
-        return None
-    backend = Tokenizer.from_file(str(path))
-    backend.no_truncation()
-    backend.no_padding()
-    return _ids(backend)
+    path = _file_of(name, "tokenizer.json")
+    return _ids(load_backend(path)) if path else None
 
 
 def _hidden_size(name: str) -> int | None:

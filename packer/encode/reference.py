@@ -51,12 +51,22 @@ def load_with_transformers(name: str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def load_backend(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    backend = Tokenizer.from_file(str(path))
+    backend.no_truncation()
+    backend.no_padding()
+    backend.post_processor = None  # it may trim spaces from the offsets
+    return backend
+
+
 class Reference:
     def __init__(self, folder: Path, vocabulary: Vocabulary, name: str, trust_remote_code: bool) -> None:
-        self.folder = folder
+        self.path = folder / "tokenizer.json"
         self.vocabulary = vocabulary
         self.tokenizer = (
-            self._backend() if vocabulary.facts.has_offsets else load_with_transformers(name, trust_remote_code)
+            load_backend(self.path) if vocabulary.facts.has_offsets else load_with_transformers(name, trust_remote_code)
         )
 
     def ids(self, text: str) -> list[int]:
@@ -81,20 +91,11 @@ class Reference:
         spelled, text = (self._around_added.sub(r"\1", side) for side in (spelled, text))
         return spelled.replace(" ", "") != text.replace(" ", "") or spelled.count(" ") < text.count(" ")
 
-    def _backend(self) -> Any:
-        from tokenizers import Tokenizer
-
-        backend = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        backend.no_truncation()
-        backend.no_padding()
-        backend.post_processor = None  # it may trim spaces from the offsets
-        return backend
-
     @cached_property
     def _plain(self) -> Any:
         from tokenizers import AddedToken
 
-        backend = self._backend()
+        backend = load_backend(self.path)
         backend.add_tokens([AddedToken(ANY_TOKEN, normalized=False)])
         backend.encode_special_tokens = True
         return backend

@@ -18,13 +18,12 @@ def encode_drafts(drafts: list[Draft], encoder: Encoder) -> list[Sample]:
     counts = [len(draft.sizes) for draft in drafts]
     edges = offsets_of(np.fromiter(chain.from_iterable(draft.sizes for draft in drafts), np.int64))
     codes = np.frombuffer(b"".join([bytes(draft.codes) for draft in drafts]), np.uint8)
-    piece_starts = tokens.text_starts
     first_tokens, first_stretches = tokens.offsets[first_pieces], offsets_of(counts)
-    ends = (_token_ends(tokens, edges, codes, pieces, piece_starts) - first_tokens[:-1].repeat(counts)).tolist()
+    ends = (_token_ends(tokens, edges, codes, pieces) - first_tokens[:-1].repeat(counts)).tolist()
 
     for piece in tokens.changed:
         owner = np.searchsorted(first_pieces, piece, "right") - 1
-        stretch = np.searchsorted(edges, piece_starts[piece], "right") - 1 - first_stretches[owner]
+        stretch = np.searchsorted(edges, tokens.text_starts[piece], "right") - 1 - first_stretches[owner]
         drafts[owner].notes.append((int(stretch), Note.text_changed))
     firsts, stretches = first_tokens.tolist(), first_stretches.tolist()
     return [
@@ -40,9 +39,7 @@ def encode_drafts(drafts: list[Draft], encoder: Encoder) -> list[Sample]:
     ]
 
 
-def _token_ends(
-    tokens: Encoded, edges: np.ndarray, codes: np.ndarray, pieces: list[str], piece_starts: np.ndarray
-) -> np.ndarray:
+def _token_ends(tokens: Encoded, edges: np.ndarray, codes: np.ndarray, pieces: list[str]) -> np.ndarray:
     """How many tokens there are up to the end of each stretch."""
     ends = np.searchsorted(tokens.ends, edges[1:].astype(tokens.ends.dtype), "right")
     inside = np.flatnonzero(ends < len(tokens.ids))
@@ -57,6 +54,7 @@ def _token_ends(
     # comes first, then trained text, trained white space and masked white space.
     stretch, token, token_start = np.concatenate([left, left + 1]), np.tile(token, 2), np.tile(token_start, 2)
     start, end = np.maximum(token_start, edges[stretch]), np.minimum(tokens.ends[token], edges[stretch + 1])
+    piece_starts = tokens.text_starts
     piece = np.searchsorted(piece_starts, token_start, "right") - 1
     places = zip(
         piece.tolist(), (start - piece_starts[piece]).tolist(), (end - piece_starts[piece]).tolist(), strict=True

@@ -1,6 +1,5 @@
 """Write an export whole or not at all."""
 
-import os
 from pathlib import Path
 
 from packer.choices import Target
@@ -10,7 +9,7 @@ from packer.export.samples import write_datasets, write_jsonl
 from packer.export.settings import datasets_settings, jsonl_advice, megatron_settings, transformers_settings
 from packer.folder.manifest import MANIFEST, checksum, describe_files, read_manifest, write_manifest
 from packer.folder.ownership import foreign_files, in_the_way
-from packer.folder.seal import is_sealed
+from packer.folder.seal import require_sealed_or_free
 from packer.folder.staging import staging_beside
 from packer.kinds import Json
 from packer.shards.folder import ShardsFolder
@@ -48,8 +47,7 @@ def export(root: Path, target: Target, out: Path) -> Json:
 def _require_ours(place: Path, as_folder: bool) -> None:
     """Only an earlier export, unchanged, may be replaced."""
     if not as_folder:
-        if os.path.lexists(place) and not is_sealed(place):
-            raise in_the_way(place)
+        require_sealed_or_free(place)
         return
     foreign_files(place)
     if (place / MANIFEST).exists():

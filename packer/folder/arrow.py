@@ -18,6 +18,11 @@ def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     return offsets
 
 
+def sums_of(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The sum of each run of `sizes` values. A run may be empty."""
+    return np.diff(offsets_of(values)[offsets_of(sizes)])
+
+
 def positions_in(sizes: np.ndarray) -> np.ndarray:
     """0, 1, 2 and so on, from 0 again for each size."""
     offsets = offsets_of(sizes)

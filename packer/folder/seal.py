@@ -1,9 +1,12 @@
 """A checksum inside a single file, by which packer knows that the file is its own and unchanged."""
 
 import mmap
+import os
 from pathlib import Path
 
 import xxhash
+
+from packer.folder.ownership import in_the_way
 
 PREFIX = "packer-seal:"
 BLANK_SEAL = PREFIX + "0" * 32
@@ -16,7 +19,12 @@ def seal(path: Path) -> None:
         data[place] = digest
 
 
-def is_sealed(path: Path) -> bool:
+def require_sealed_or_free(path: Path) -> None:
+    if os.path.lexists(path) and not _is_sealed(path):
+        raise in_the_way(path)
+
+
+def _is_sealed(path: Path) -> bool:
     if path.is_symlink() or not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from packer.folder.arrow import flat, offsets_of, sizes_of, view
-from packer.folder.manifest import MANIFEST, verify
+from packer.folder.arrow import flat, sizes_of, sums_of, view
+from packer.folder.manifest import MANIFEST
 from packer.gate.rules import Failures, require, unlisted_files
 from packer.gate.tokens import Recount
 from packer.plan.layout import Plan
@@ -31,8 +31,7 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, recount: Recount, f
     for rank, file in enumerate(shards.manifest["files"]):
         path, before = shards.path / file["name"], len(failures)
         with failures.watching(path, "checksum"):
-            verify(shards.path, file)
-            batches = shards.batches(rank, verified=False)
+            batches = shards.batches(rank)
         if len(failures) > before:
             continue
         with failures.watching(path, "equal_rows"):
@@ -88,7 +87,7 @@ def _check_every_sample_once(shards: ShardsFolder, plan: Plan, count: int, failu
 
 
 def _check_caps(shards: ShardsFolder, plan: Plan, lengths: np.ndarray, failures: Failures) -> None:
-    row_tokens = np.diff(offsets_of(lengths[plan.samples])[offsets_of(plan.row_sizes.ravel())])
+    row_tokens = sums_of(lengths[plan.samples], plan.row_sizes.ravel())
     for cap, sizes, what in (
         ("batch_size", step_loads(plan, np.ones_like(lengths)).max(axis=0), "a step of {:,} samples"),
         ("max_tokens", row_tokens.reshape(shards.dp, -1).max(axis=1), "a row of {:,} tokens"),
@@ -101,9 +100,8 @@ def _check_caps(shards: ShardsFolder, plan: Plan, lengths: np.ndarray, failures:
 
 def _check_groups(shards: ShardsFolder, plan: Plan, tokens: TokensFolder, failures: Failures) -> None:
     groups = read_groups(tokens, shards.settings["group_by"])
-    parts = (plan.row_steps * shards.dp + np.arange(shards.dp)[:, None]).ravel().repeat(plan.row_sizes.ravel())
     part_of_sample = np.full(len(tokens), -1)
-    part_of_sample[plan.samples] = parts
+    part_of_sample[plan.samples] = plan.parts()
     part_of_group = np.empty(len(groups.lost), np.int64)
     part_of_group[groups.ids] = part_of_sample
     if (parted := np.flatnonzero(part_of_group[groups.ids] != part_of_sample)).size:

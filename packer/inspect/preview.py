@@ -35,8 +35,9 @@ def preview(data: str, settings: Settings, trust_remote_code: bool, query: Query
             batch, report = samples_of(job, chunk)
             if query.sample is None and not query.filters:
                 rejected += report["rejected"]
-            for row in matcher.rows(batch) if batch is not None else ():
-                if batch is not None and query.sample in (None, first + row):
+            if batch is not None:
+                rows = [row for row in matcher.rows(batch) if query.sample in (None, first + row)]
+                for row in rows:
                     number = None if query.line else first + row
                     samples.append(view_of(batch.slice(row, 1), number, vocabulary, [], with_tokens))
             first += report["counts"]["samples"]

@@ -22,6 +22,11 @@ class Plan:
     dropped: dict[str, np.ndarray]
     """The ids of the samples left out, by reason: "last" or "incomplete_group". No entry is empty."""
 
+    def parts(self) -> np.ndarray:
+        """The part of each of `samples`."""
+        dp = len(self.row_sizes)
+        return (self.row_steps * dp + np.arange(dp)[:, None]).ravel().repeat(self.row_sizes.ravel())
+
 
 def sums_by(labels: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     """The sum of the values under each of `count` labels. np.bincount would round them to floats."""

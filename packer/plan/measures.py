@@ -27,8 +27,7 @@ def costs_of(lengths: np.ndarray, cost: Cost, hidden_size: int) -> np.ndarray:
 def step_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
     """The cost that each rank bears in each step, with shape (steps, dp)."""
     dp, steps = len(plan.row_sizes), int(plan.row_steps[-1]) + 1
-    parts = np.repeat((plan.row_steps * dp + np.arange(dp)[:, None]).ravel(), plan.row_sizes.ravel())
-    return sums_by(parts, costs[plan.samples], steps * dp).reshape(steps, dp)
+    return sums_by(plan.parts(), costs[plan.samples], steps * dp).reshape(steps, dp)
 
 
 def shuffled_loads(plan: Plan, costs: np.ndarray, seed: int) -> np.ndarray:

@@ -48,7 +48,7 @@ def find_sources(data: Sequence[str], scratch: Path, out: Path | None) -> tuple[
 
 
 def plain_size(sources: list[Source]) -> int | None:
-    """How many bytes the records have, if the files' sizes are likely to tell. Only for a progress bar."""
+    """How many bytes the records have, if the files' sizes are likely to tell. No result may depend on it."""
     paths = [Path(source.path or ".") for source in sources]
     if any(path.suffix.lower() in (".gz", ".zst", ".parquet") or not path.is_file() for path in paths):
         return None
@@ -56,8 +56,10 @@ def plain_size(sources: list[Source]) -> int | None:
 
 
 def _is_output(path: Path, out: Path) -> bool:
-    parts = path.resolve().relative_to(out).parts if path.resolve().is_relative_to(out) else None
-    return parts is not None and parts[:1] in ((), ("tokens",), ("tokenizer",), ("shards",), ("rejected.jsonl",))
+    path = path.resolve()
+    return path == out or any(
+        path.is_relative_to(out / name) for name in ("tokens", "tokenizer", "shards", "rejected.jsonl")
+    )
 
 
 def _walk(folder: str, out: Path | None, passed_over: list[str]) -> list[str]:

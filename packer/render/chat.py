@@ -10,7 +10,6 @@ from packer.kinds import (
     ROLES,
     SYSTEM,
     TOOL,
-    TRAINED,
     USER,
     Conversation,
     Draft,
@@ -20,6 +19,7 @@ from packer.kinds import (
 )
 from packer.render.answers import Answer
 from packer.render.marks import SPELLED
+from packer.render.policy import code_of
 from packer.render.rendering import Rendering
 from packer.render.sandbox import Sandbox
 from packer.render.skeleton import Skeleton, shape_of, skeleton_of
@@ -107,15 +107,13 @@ class ChatRenderer:
             is_system = in_preamble or bool(tools and names_all(tools, rendering.text[position:start]))
             is_context = index in conversation.muted or role in (SYSTEM, TOOL)
             sizes += (start - position, end - start)
-            codes += (self._code(MARKUP, is_system), self._code(role, is_context))
+            codes += (code_of(MARKUP, self.train_on, is_system), code_of(role, self.train_on, is_context))
             position, in_preamble = end, in_preamble and role == SYSTEM
             if role == ASSISTANT:
                 answer_ends[index] = len(sizes)
-        return [*sizes, len(rendering.text) - position], [*codes, self._code(MARKUP, in_preamble)], answer_ends
-
-    def _code(self, role: int, is_context: bool) -> int:
-        trained = self.train_on == "all" or (not is_context and (role == ASSISTANT or self.train_on == "dialogue"))
-        return role | TRAINED * trained
+        sizes.append(len(rendering.text) - position)
+        codes.append(code_of(MARKUP, self.train_on, in_preamble))
+        return sizes, codes, answer_ends
 
 
 def answers_by_turn(messages: list[Json]) -> list[list[int]]:

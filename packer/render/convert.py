@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from packer.errors import InvalidRecord
 from packer.kinds import MOSS_FIELDS, Conversation, Json, MossConversation
-from packer.render.moss import body_of
+from packer.render.moss import body_text
 
 NONE = re.compile(r"(None\.?)?")
 COMMAND = re.compile(r"(\w+)\((.*)\)\.?", re.DOTALL)
@@ -18,7 +18,7 @@ def as_messages(record: MossConversation) -> Conversation:
     messages = [{"role": "system", "content": record.instruction}] if record.instruction else []
     for turn in record.turns:
         human, thoughts, commands, results, reply = (
-            text[slice(*body_of(text, field)[:2])].strip() for text, field in zip(turn, MOSS_FIELDS, strict=True)
+            body_text(text, field).strip() for text, field in zip(turn, MOSS_FIELDS, strict=True)
         )
         calls = [command for command in _commands(commands) if not NONE.fullmatch(command)]
         answers: list[Json] = []

@@ -5,18 +5,17 @@ from operator import sub
 
 from packer.choices import SpecialText, TrainOn
 from packer.kinds import (
-    ASSISTANT,
     MARKUP,
     MOSS_FIELDS,
     SYSTEM,
     TOOL,
-    TRAINED,
     Draft,
     MossConversation,
     MossField,
     Note,
     TokenizerFacts,
 )
+from packer.render.policy import code_of
 from packer.render.spellings import any_of, split_around_spelled
 
 STRETCHES_A_TURN = 3 * len(MOSS_FIELDS)
@@ -33,12 +32,9 @@ class MossRenderer:
         self.special = any_of(facts.special)
         self.in_markup = len(self.special.findall(" ".join(HEADERS + ENDINGS)))
         self.special_text = special_text
-        self.opening = [role | TRAINED * (train_on == "all") for role in (MARKUP, SYSTEM)]
-        self.turn_codes = []
-        for field in MOSS_FIELDS:
-            for role in (MARKUP, field.role, MARKUP):
-                trained = train_on == "all" or role == ASSISTANT or (train_on == "dialogue" and role != TOOL)
-                self.turn_codes.append(role | TRAINED * trained)
+        self.opening = [code_of(role, train_on, is_context=True) for role in (MARKUP, SYSTEM)]
+        roles = [role for field in MOSS_FIELDS for role in (MARKUP, field.role, MARKUP)]
+        self.turn_codes = [code_of(role, train_on, is_context=role == TOOL) for role in roles]
 
     def draft(self, conversation: MossConversation) -> Draft:
         instruction, count = conversation.instruction, len(conversation.turns)
@@ -59,7 +55,7 @@ class MossRenderer:
         codes = self.opening + self.turn_codes * count
         draft = Draft([bos, instruction, *fields], [len(bos), len(instruction), *sizes], codes, turn_ends, notes)
         if not is_usual or len(self.special.findall("".join([instruction, *fields]))) != self.in_markup * count:
-            bodies = (text[slice(*body_of(text, field)[:2])] for text, field in zip(fields, cycle(MOSS_FIELDS)))
+            bodies = map(body_text, fields, cycle(MOSS_FIELDS))
             self._handle_spelled(draft, ["", instruction, *bodies])
         return draft
 
@@ -87,6 +83,11 @@ def body_of(text: str, field: MossField) -> tuple[int, int, int]:
     if text.endswith(field.marker, start, end):
         return start, end - len(field.marker), end
     return start, len(text), len(text)
+
+
+def body_text(text: str, field: MossField) -> str:
+    start, end, _ = body_of(text, field)
+    return text[start:end]
 
 
 def _sizes(text: str, field: MossField) -> tuple[int, int, int]:

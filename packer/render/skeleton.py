@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import itemgetter
 
-from packer.kinds import Draft, Json
+from packer.kinds import Draft, Json, Note
 from packer.render.rendering import Rendering
 
 ROLE, CONTENT = itemgetter("role"), itemgetter("content")
@@ -37,7 +37,9 @@ class Skeleton:
     appended: str
     sizes: list[int]  # less the texts
     stretches: list[int]  # that hold each message's text
-    draft: Draft
+    codes: list[int]
+    turn_ends: list[int]
+    notes: list[tuple[int, Note]]
     answer_ends: dict[int, int]
 
     def fill(self, rendering: str, texts: list[str]) -> Draft | None:
@@ -47,9 +49,7 @@ class Skeleton:
             return None
         for stretch, text in zip(self.stretches, texts, strict=True):
             sizes[stretch] += len(text)
-        return Draft(
-            [rendering + self.appended], sizes, self.draft.codes, self.draft.turn_ends, self.draft.notes.copy()
-        )
+        return Draft([rendering + self.appended], sizes, self.codes, self.turn_ends, self.notes.copy())
 
 
 def skeleton_of(rendering: Rendering, texts: list[str], draft: Draft, answer_ends: dict[int, int]) -> Skeleton | None:
@@ -68,5 +68,5 @@ def skeleton_of(rendering: Rendering, texts: list[str], draft: Draft, answer_end
     stretches = [bisect_right(ends, anchor.start) for anchor in rendering.anchors]
     for stretch, own in zip(stretches, texts, strict=True):
         sizes[stretch] -= len(own)
-    bare = Draft([], [], draft.codes, draft.turn_ends, draft.notes.copy())
-    return Skeleton(parts, rendering.appended, sizes, stretches, bare, answer_ends)
+    notes = draft.notes.copy()  # encoding adds to the draft's own
+    return Skeleton(parts, rendering.appended, sizes, stretches, draft.codes, draft.turn_ends, notes, answer_ends)

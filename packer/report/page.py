@@ -1,6 +1,5 @@
 """The report: one HTML file that needs nothing beside it."""
 
-import os
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -9,8 +8,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup, escape
 
-from packer.folder.ownership import in_the_way
-from packer.folder.seal import BLANK_SEAL, is_sealed, seal
+from packer.folder.seal import BLANK_SEAL, require_sealed_or_free, seal
 from packer.folder.staging import staging_beside
 from packer.inspect.view import view_of
 from packer.kinds import Json
@@ -56,8 +54,7 @@ def report(root: Path, out: Path) -> Json:
         samples=samples,
     )
     with staging_beside(out) as (place, stage):
-        if os.path.lexists(place) and not is_sealed(place):
-            raise in_the_way(place)
+        require_sealed_or_free(place)
         size = (stage.new / place.name).write_bytes(f"{page}\n<!-- {BLANK_SEAL} -->\n".encode())
         seal(stage.new / place.name)
         stage.publish()

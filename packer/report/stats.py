@@ -8,7 +8,7 @@ import pyarrow as pa
 import xxhash
 
 from packer.encode.vocabulary import read_facts
-from packer.folder.arrow import flat, offsets_of, sizes_of, view
+from packer.folder.arrow import flat, offsets_of, sizes_of, sums_of, view
 from packer.kinds import MARKUP, NO_LOSS, ROLES, Json, Note
 from packer.shards.figures import ASSUMED_HIDDEN_SIZE
 from packer.tokens.folder import TokensFolder, ends_record
@@ -65,11 +65,11 @@ def _measure(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
     roles = flat(batch.column("roles"))
     edges = np.append(0, flat(batch.column("role_ends")) + starts[:-1].repeat(sizes_of(batch.column("roles"))))
     trained_in_stretch = np.add.reduceat(labels != NO_LOSS, edges[:-1], dtype=np.int64)
-    turn_ends, turns = flat(batch.column("turn_ends")).astype(np.int64), offsets_of(sizes_of(batch.column("turn_ends")))
+    turn_ends, turns = flat(batch.column("turn_ends")).astype(np.int64), sizes_of(batch.column("turn_ends"))
     # A turn's own sample would also end on the markup that follows the last answer here.
     last = offsets_of(sizes_of(batch.column("roles")))[1:] - 1
-    ends_on_answer = np.append(0, turn_ends)[turns[1:]] == edges[last] - starts[:-1]
-    turn_ends += (np.diff(edges)[last] * (ends_on_answer & (roles[last] == MARKUP))).repeat(np.diff(turns))
+    ends_on_answer = np.append(0, turn_ends)[turns.cumsum()] == edges[last] - starts[:-1]
+    turn_ends += (np.diff(edges)[last] * (ends_on_answer & (roles[last] == MARKUP))).repeat(turns)
     hashes = [
         xxhash.xxh3_128_digest(labels[start:end].data, xxhash.xxh3_64_intdigest(ids[start:end].data))
         for start, end in zip(starts[:-1].tolist(), starts[1:].tolist(), strict=True)
@@ -82,9 +82,9 @@ def _measure(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
         "trained_by_role": np.bincount(roles, trained_in_stretch, len(ROLES))[None],
         "hash": np.frombuffer(b"".join(hashes), "V16"),
         "ends_record": ends_record(batch),
-        "turns": np.diff(turns),
-        "turn_tokens": np.diff(offsets_of(turn_ends)[turns]),
-        "turn_squares": np.diff(offsets_of(turn_ends**2)[turns]),
+        "turns": turns,
+        "turn_tokens": sums_of(turn_ends, turns),
+        "turn_squares": sums_of(turn_ends**2, turns),
     }
 
 

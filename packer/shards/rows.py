@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packer.folder.arrow import flat, lists, numbers, offsets_of, sizes_of
+from packer.folder.arrow import flat, lists, numbers, offsets_of, sizes_of, sums_of
 from packer.tokens.folder import TokensFolder
 from packer.tokens.masks import labels_of, spans_of
 
@@ -38,7 +38,7 @@ class RowMaker:
         lengths = np.fromiter(map(len, ids), np.int64)
         all_ids = np.concatenate(ids)
         labels = labels_of(all_ids, lengths, np.concatenate(spans), np.fromiter(map(len, spans), np.int64))
-        row_lengths = np.diff(offsets_of(lengths)[offsets_of(row_sizes)])
+        row_lengths = sums_of(lengths, row_sizes)
         columns = {
             "input_ids": lists(numbers(all_ids), row_lengths),
             "labels": lists(numbers(labels), row_lengths),

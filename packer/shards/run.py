@@ -46,7 +46,7 @@ def balance(
         batch_size = DEFAULT_BATCH_SIZE
     settings = Settings(dp, batch_size, max_tokens, cost, ASSUMED_HIDDEN_SIZE, method, seed, drop_last, drop_incomplete)
     root = Path(dir)
-    TokensFolder(root)  # so that a wrong name makes no folder
+    TokensFolder(root)  # says what is missing before staging can say what is in the way
     with staging(root, "balance") as stage:
         tokens = TokensFolder(root)
         foreign_files(root / "shards")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packer.folder.arrow import offsets_of, write_stream
+from packer.folder.arrow import offsets_of, sums_of, write_stream
 from packer.folder.manifest import checksum
 from packer.folder.staging import Stage, renamed_to
 from packer.kinds import Json
@@ -32,7 +32,7 @@ class Task(NamedTuple):
 
 def write_shards(plan: Plan, lengths: np.ndarray, stage: Stage, workers: int | None, ray: str | None) -> list[Json]:
     dp = len(plan.row_sizes)
-    longest = np.diff(offsets_of(lengths[plan.samples])[offsets_of(plan.row_sizes.ravel())]).max()
+    longest = sums_of(lengths[plan.samples], plan.row_sizes.ravel()).max()
     # The same on every rank, so that an export can interleave the shards batch by batch.
     batch_rows = max(1, BATCH_TOKENS // int(longest))
     starts = offsets_of(plan.row_sizes.sum(axis=1))

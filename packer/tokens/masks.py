@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from packer.folder.arrow import flat, offsets_of, sizes_of, view
+from packer.folder.arrow import flat, offsets_of, sizes_of, sums_of, view
 from packer.kinds import NO_LOSS
 
 
@@ -35,5 +35,5 @@ def batch_labels(batch: pa.RecordBatch) -> np.ndarray:
 
 def trained_counts(batch: pa.RecordBatch) -> np.ndarray:
     spans, counts = spans_of(batch)
-    masked = offsets_of(spans[:, 1] - np.maximum(spans[:, 0], 1))
-    return sizes_of(batch.column("input_ids")) - 1 - np.diff(masked[offsets_of(counts)])
+    masked = sums_of(spans[:, 1] - np.maximum(spans[:, 0], 1), counts)
+    return sizes_of(batch.column("input_ids")) - 1 - masked

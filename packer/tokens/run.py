@@ -66,14 +66,15 @@ def tokenize(
     with staging(root, "tokenize") as stage, Workers(workers, ray) as pool:
         _require_ours(root)
         sources, warnings = find_sources(names, stage.scratch, root.resolve())
-        if (plain_size(sources) or 0) > 2 * CHUNK_BYTES:
+        size = plain_size(sources)
+        if (size or 0) > 2 * CHUNK_BYTES:
             pool.warm_up(tokenize_chunk)
         job = prepare_job(settings, trust_remote_code, stage.new / "tokenizer")
         try:
             try:
-                summary = write_tokens(job, stage, sources, pool, progress)
+                summary = write_tokens(job, stage, sources, size, pool, progress)
             except FastEncoderFailed as failure:
-                summary = write_tokens(replace(job, fast_refusal=str(failure)), stage, sources, pool, progress)
+                summary = write_tokens(replace(job, fast_refusal=str(failure)), stage, sources, size, pool, progress)
         except InvalidInput as error:
             cause, way_out = error.args
             way_out += f", or pass --skip-invalid to list it in {root / REJECTED} and go on."

@@ -16,7 +16,7 @@ from packer.folder.manifest import checksum, fingerprint, write_manifest
 from packer.folder.staging import Stage, renamed_to
 from packer.kinds import Json
 from packer.read.chunks import read_chunks
-from packer.read.sources import Source, plain_size
+from packer.read.sources import Source
 from packer.tokens.chunk import tokenize_chunk
 from packer.tokens.folder import REJECTED
 from packer.tokens.job import Job
@@ -27,7 +27,9 @@ from packer.workers import Workers
 Progress = Callable[[int, float | None], None]
 
 
-def write_tokens(job: Job, stage: Stage, sources: list[Source], workers: Workers, progress: Progress | None) -> Json:
+def write_tokens(
+    job: Job, stage: Stage, sources: list[Source], size: int | None, workers: Workers, progress: Progress | None
+) -> Json:
     folder = stage.new / "tokens"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -36,7 +38,6 @@ def write_tokens(job: Job, stage: Stage, sources: list[Source], workers: Workers
     types: Json = {}
     files: list[Json] = []
     file_types, content, first_rejected = [], "", ""
-    size = plain_size(sources)
     tasks = ((job, stage.anywhere(), chunk) for chunk in read_chunks(sources, job.settings.skip_invalid, warnings))
     with (
         (stage.new / REJECTED).open("w") as rejected,
