@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import packer
-from benchmarks import building, diffing, duplicates, planning, preferences, scaling, tokenizing, training
+from benchmarks import building, cliffs, diffing, duplicates, planning, preferences, scaling, tokenizing, training
 from benchmarks.corpus import seed_file, write_corpus
 from benchmarks.process import Line
 from packer.store.tokens import TokensFolder
@@ -25,6 +25,7 @@ def main() -> None:
         "chat": tokenizing.chat,
         "agent": tokenizing.agent,
         "sentencepiece": tokenizing.sentencepiece,
+        "cliffs": cliffs.measure,
         "plan": plan,
         "train": training.measure,
         "duplicates": duplicates.measure,

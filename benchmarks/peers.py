@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import orjson
+
 MAX_LENGTH = 2048
 FIELDS = ("Human", "Inner Thoughts", "Commands", "Tool Responses", "MOSS")
 
@@ -51,8 +53,6 @@ def datasets_map(data: Path, name: str, marked_template: str) -> None:
 
 def floor(data: Path, tokenizer_json: str, part: str, parts: str) -> None:
     """JSON parsing and the fast encoder alone, on one part of the file. Nothing is rendered, masked or written."""
-    import orjson
-
     if 'byte_fallback": true' in (source := Path(tokenizer_json).read_text()):
         import gigatoken
 
@@ -70,17 +70,25 @@ def floor(data: Path, tokenizer_json: str, part: str, parts: str) -> None:
         if start:
             file.readline()
         while file.tell() < end and (lines := file.readlines(min(1 << 21, end - file.tell()))):
-            texts = []
-            for record in map(orjson.loads, lines):
-                if "chat" in record:
-                    texts.append(record["meta_instruction"])
-                    for turn in record["chat"].values():
-                        texts += turn.values()
-                else:
-                    for message in record["messages"]:
-                        texts += filter(None, (message["content"], message.get("reasoning_content")))
-                        texts += (call["function"]["arguments"]["query"] for call in message.get("tool_calls", ()))
-            encode(texts)
+            encode([text for line in lines for text in texts_of(orjson.loads(line)) if text])
+
+
+def texts_of(record: dict) -> list[str]:
+    """What a whole conversation's sample holds, without the markup. Only the last turn keeps its reasoning."""
+    if "chat" in record:
+        return [record["meta_instruction"], *(text for turn in record["chat"].values() for text in turn.values())]
+    texts, thoughts = [], []
+    if "tools" in record:
+        texts.append(orjson.dumps(record["tools"]).decode())
+    for message in record["messages"]:
+        texts.append(message["content"])
+        if message["role"] == "user":
+            thoughts = []
+        elif "reasoning_content" in message:
+            thoughts.append(message["reasoning_content"])
+        for call in message.get("tool_calls", ()):
+            texts.append(orjson.dumps(call["function"]).decode())
+    return texts + thoughts
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_"
 NO_RESTARTS = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 # Or a worker imports from the current folder, which may be a downloaded one.
 SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+WORKER_ENV = ONE_THREAD | KEEP_MEMORY | NO_RESTARTS | SAFE_PATH
 TASKS_A_CORE = 3  # in flight, so that no worker waits for the driver
 POLL_SECONDS = 0.1
 RUN_AGAIN = "Earlier output is whole. Run the same command again"
@@ -66,7 +67,7 @@ class Workers:
         import loky  # unlike multiprocessing, it neither forks nor imports the caller's script again
 
         self._cores = self.count or loky.cpu_count()
-        env, arguments = ONE_THREAD | KEEP_MEMORY | NO_RESTARTS | SAFE_PATH, (os.getpid(), function.__module__)
+        env, arguments = WORKER_ENV, (os.getpid(), function.__module__)
         with _ctrl_c_put_off(), _starting_processes():
             self._pool = loky.ProcessPoolExecutor(self._cores, env=env, initializer=_start_worker, initargs=arguments)
             self._pool.submit(int)  # loky starts its processes for the first task
