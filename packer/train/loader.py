@@ -18,7 +18,8 @@ from packer.store.download import RemoteShards
 from packer.store.shards import ShardsFolder, balance_commands, rows_by_step
 from packer.train.models import UNKNOWN_MODEL, installed, require_apart
 from packer.train.order import Order, Position, can_repeat, command_to_extend, position_in, state_of, steps_of_epoch
-from packer.train.rows import Row, packed_inputs, padded_inputs, torch
+from packer.train.proof import assert_samples_apart
+from packer.train.rows import Row, packed_inputs, padded_inputs, targets_of, torch
 from packer.urls import is_url
 
 
@@ -53,6 +54,7 @@ class ShardDataset(torch.utils.data.IterableDataset):
         rank: int | None = None,
         world_size: int | None = None,
         *,
+        model: Any = None,
         padded: bool = False,
         proved_apart: bool = False,
     ) -> None:
@@ -62,7 +64,7 @@ class ShardDataset(torch.utils.data.IterableDataset):
         self._shards = shards
         if world_size != shards.dp:
             raise _other_world_size(shards, world_size)
-        if shards.is_packed and not (padded or proved_apart):
+        if model is None and shards.is_packed and not (padded or proved_apart):
             require_apart(shards, installed("transformers"), "pass padded=True", "proved_apart=True")
             if not shards.architecture():
                 warnings.warn(f"{UNKNOWN_MODEL} If that passes, pass proved_apart=True.", stacklevel=2)
@@ -76,6 +78,12 @@ class ShardDataset(torch.utils.data.IterableDataset):
         self._reading_worker = _Shared(1)  # set while a worker makes the pass
         self._ended = _Shared(1)  # set once a pass that is not one whole epoch has given its last row
         self._reached: Position | None = None  # by the pass that this process is making
+        if model is not None and shards.is_packed and not (padded or proved_apart):
+            ids = np.arange(24) + 10
+            try:
+                assert_samples_apart(model, packed_inputs(ids, ids, np.array([8, 8, 8])))
+            except PackerError:
+                self._padded = True
 
     @property
     def epochs(self) -> int:
@@ -207,13 +215,19 @@ class ShardDataset(torch.utils.data.IterableDataset):
             self._batches = self._shards.batches(self._rank)
         index = np.searchsorted(self._batch_starts, number, "right") - 1
         row = self._batches[index].slice(number - self._batch_starts[index], 1)
+        inputs = self._inputs(row)
+        labels, lengths = (flat(row.column(name)).astype(np.int64) for name in ("labels", "seq_lengths"))
+        weights, true_lengths = (labels != -100).astype(np.float32), self._shards.true_lengths(row)
         return Row(
-            inputs=self._inputs(row),
+            inputs=inputs,
             step=position.step,
             ends_step=order.position_at(place + 1).row == 0,
             trained_tokens=self._shards.manifest["trained_tokens_by_step"][planned_step],
             sample_ids=flat(row.column("sample_ids")).tolist(),
             fields={name: row.column(name)[0].as_py() for name in self._shards.kept},
+            sources=["unknown"] * len(lengths),
+            step_weight=self._shards.manifest["trained_tokens_by_step"][planned_step],
+            targets=targets_of(labels, weights, lengths, true_lengths, self._padded),
         )
 
     def _inputs(self, row: pa.RecordBatch) -> dict[str, Any]:

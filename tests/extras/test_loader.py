@@ -33,6 +33,9 @@ def test_a_row_has_the_loss_and_gradients_of_its_samples_run_one_by_one(attentio
     ]
     expected = gradients(model, alone, row.trained_tokens)
     torch.testing.assert_close(gradients(model, [row.inputs], row.trained_tokens), expected)
+    torch.testing.assert_close(row.loss(model), expected[0])
+    sums = [-model(**inputs, num_items_in_batch=1).loss for inputs in alone]
+    torch.testing.assert_close(row.logprobs(model), torch.stack(sums))
     if not padded:
         leaking = gradients(model, [{**row.inputs, "position_ids": None}], row.trained_tokens)
         assert not torch.allclose(leaking[0], expected[0])
@@ -42,7 +45,7 @@ def test_only_the_first_row_is_given_by_index_and_that_moves_no_state(short):
     dataset = packer.ShardDataset(short, 0, 2)
     state = dataset.state_dict(step=1)
     dataset.load_state_dict(state)
-    assert dataset[0].step == 1 and dataset.state_dict() == state and dataset[0][1:] == next(iter(dataset))[1:]
+    assert dataset[0].step == 1 and dataset.state_dict() == state and dataset[0][1:-1] == next(iter(dataset))[1:-1]
     for indexed in dataset, Subset(dataset, range(len(dataset))):
         with pytest.raises(packer.PackerError, match="not read by index"):
             indexed[1]
@@ -138,7 +141,7 @@ def test_persistent_workers_follow_the_epoch(start, short):
     loader = DataLoader(dataset, batch_size=None, num_workers=1, persistent_workers=True, multiprocessing_context=start)
     for epoch in (0, 3):
         dataset.set_epoch(epoch)
-        assert [row[1:] for row in loader] == [row[1:] for row in dataset]
+        assert [row[1:-1] for row in loader] == [row[1:-1] for row in dataset]
 
 
 def test_shards_load_without_tokens_and_another_world_size_gives_the_command(short):
