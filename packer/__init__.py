@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from packer.tokenizing import tokenize
     from packer.train.export import export
     from packer.train.loader import ShardDataset
-    from packer.train.rows import assert_samples_apart
+    from packer.train.proof import assert_samples_apart
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,7 +44,7 @@ _HOMES = {
     "PackerError": "packer.errors",
     "ShardDataset": "packer.train.loader",
     "TransferDock": "packer.rl.dock",
-    "assert_samples_apart": "packer.train.rows",
+    "assert_samples_apart": "packer.train.proof",
     "balance": "packer.plan.balance",
     "build": "packer.mix",
     "check": "packer.audit.check",
