@@ -12,9 +12,10 @@ from packer.arguments import takes
 from packer.mix.cache import Cache
 from packer.mix.choose import Fates
 from packer.mix.contamination import find_test_set, read_questions
+from packer.mix.measure import measure
 from packer.mix.parts import balance_part, check_train, is_unchanged, output_fingerprint, publish, require_free
 from packer.mix.recipe import Recipe
-from packer.mix.records import Records, measure
+from packer.mix.records import Records
 from packer.mix.sources import Found, Progress, Run, cache_key, find, map_texts, shared_job, tokenize_source
 from packer.mix.summary import by_source, result_of
 from packer.mix.write import manifest_body, write_part
@@ -95,7 +96,7 @@ def _stages(run: Run, job: Job, found: dict[str, Found], test_sets: list[Found])
     measured = [path for source in sources for path in measure(run, job, source, questions)]
 
     run.progress("mixing", None)
-    fates = Fates(recipe, Records(recipe, job, sources, measured), questions.places)
+    fates = Fates(recipe, Records(run, job, sources, measured), questions.places)
     fates.drop()
     fates.decontaminate()
     fates.hold_out()

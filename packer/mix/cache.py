@@ -12,10 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from packer.errors import PackerError
 from packer.model import Json
 from packer.store.disk import cache_folder, cache_limit, link_or_copy
-from packer.store.manifest import MANIFEST, read_manifest, verify, write_manifest
+from packer.store.manifest import MANIFEST, describe_files, read_manifest, verify, write_manifest
 
 DEFAULT_GIGABYTES = 20
 MOST_ENTRIES = 2000  # each build looks at the size of all
@@ -33,6 +35,18 @@ class Cache:
         write_manifest(folder, "entry", make(folder))
         self.store(key, folder)
         return False
+
+    def array(self, key: str, scratch: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """What `compute` returns, or returned in an earlier build."""
+
+        def make(folder: Path) -> Json:
+            folder.mkdir()
+            np.save(folder / "array.npy", compute())
+            return {"files": describe_files(folder)}
+
+        folder = scratch / uuid.uuid4().hex
+        self.fetch_or_make(key, folder, make)
+        return np.load(folder / "array.npy")
 
     def fetch(self, key: str, folder: Path) -> bool:
         """Make `folder` a copy of the entry, if that is there and whole."""

@@ -13,7 +13,7 @@ from packer.arrays import places_in
 from packer.errors import PackerError
 from packer.mix.recipe import Recipe
 from packer.mix.records import Records
-from packer.mix.split import held_out, scrambled, unwrapped
+from packer.mix.split import scrambled
 from packer.model import Json
 from packer.warning_table import COMPARING, WARNINGS
 
@@ -61,11 +61,8 @@ class Fates:
 
     def hold_out(self) -> None:
         """The families are those of all records, so that `drop` and `decontaminate` do not move the split."""
-        recipe, records, left = self._recipe, self.records, self._left()
-        if recipe.validation:
-            asked = unwrapped(records.asked, records.clauses)
-            drawn, too_large = held_out(asked, records.item, records.source, recipe.validation, recipe.validation_seed)
-            self.held_out, self.never_held_out = left & drawn, left & too_large
+        if self._recipe.validation:
+            self.held_out, self.never_held_out = self._left() & self.records.split()
 
     def mix(self) -> None:
         """Apply each source's `limit`, then its `repeat`, then the shares."""

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,9 +21,6 @@ from packer.read.chunks import read_chunks, records_of
 from packer.read.fields import ANSWER, LABEL, MEDIA, PREFERENCE, PROMPT, plain_key
 from packer.read.records import parse_record
 from packer.read.transcript import ReadOptions
-from packer.store.manifest import (
-    fingerprint,
-)
 
 GRAM = 8
 MANY_QUESTIONS = 3  # what so many have, such as an instruction, is no part of any
@@ -32,11 +30,15 @@ NO_QUESTION = frozenset((*ANSWER, *LABEL, *MEDIA, *PREFERENCE))
 JOINED = (*PROMPT, "context")  # the fields that a layout may join into one message
 
 
-class TestSets(NamedTuple):
-    lookup: "TestQuestions | None"
+@dataclass
+class TestSets:
+    texts: list[str]
     places: list[Json]  # the source and the line of each
-    fingerprint: str
     warnings: list[str]
+
+    @cached_property
+    def questions(self) -> "TestQuestions | None":
+        return TestQuestions(self.texts) if self.texts else None
 
 
 class TestRecord(NamedTuple):
@@ -78,7 +80,7 @@ def read_questions(recipe: Recipe, test_sets: list[Found]) -> TestSets:
         for text, place in _texts_to_find(records):
             texts.append(text)
             places.append(place)
-    return TestSets(TestQuestions(texts) if texts else None, places, fingerprint(texts), warnings)
+    return TestSets(texts, places, warnings)
 
 
 def _fields_of(record: Any, message: str) -> dict[str, str]:

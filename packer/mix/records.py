@@ -3,136 +3,54 @@
 A record is all its samples: a pair, the turns of --split-turns or the parts of a long text. An item is what stays
 together through every stage: a record, or under `group_by` the records of one source that share that field's value.
 
-The workers read each sample's text once, and keep a few numbers of it. All later stages decide from those.
+The two slow judgements, near duplicates and the split, are cached under all that they read. Shares are none of that.
 """
 
-import json
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
-from packer.arrays import first_alike, offsets_of, places_in, slices_of, sums_by, sums_of
-from packer.audit.find.findings import OF_ONE_SAMPLE, Features, earlier_equal
-from packer.audit.find.near import near_duplicates
-from packer.audit.find.texts import mixed, spans_in
+from packer.arrays import first_alike, offsets_of, places_in, slices_of, sums_by
+from packer.audit.find.findings import OF_ONE_SAMPLE, earlier_equal
+from packer.audit.find.near import Stored, near_duplicates
+from packer.audit.find.texts import mixed
 from packer.mix.cache import Cache
-from packer.mix.contamination import TestQuestions, TestSets
-from packer.mix.recipe import Recipe
+from packer.mix.measure import group_hashes
 from packer.mix.sources import Run, Tokenized
-from packer.mix.split import Asked, Clauses, asked_in
-from packer.model import Json, Role
+from packer.mix.split import Asked, Clauses, held_out, unwrapped
+from packer.model import Json
 from packer.plan.inputs import commonest_size
-from packer.store.arrow import flat, map_stream, numbers, sizes_of, view
-from packer.store.manifest import checksum, fingerprint
-from packer.store.staging import renamed_to
-from packer.store.tokenizer import Vocabulary, last_vocabulary
-from packer.store.tokens import trained_counts
+from packer.store.arrow import map_stream
+from packer.store.manifest import fingerprint
+from packer.store.tokenizer import last_vocabulary
 from packer.tokenizing.job import Job
 
-LARGE = ("signatures", "bands")  # 640 bytes a sample, so they are loaded only while they are needed
-
-
-class _Task(NamedTuple):
-    samples: Path
-    path: Path
-    tokenizer: tuple[Path, str]  # its folder and its fingerprint
-    signed: bool
-    questions: TestQuestions | None
-    group_by: str | None
-
-
-def measure(run: Run, job: Job, source: Tokenized, questions: TestSets) -> list[Path]:
-    """For each of the source's files, a file of arrays. They are cached apart, so a new test set tokenizes nothing."""
-    recipe, folder = run.recipe, source.path.with_name(f"{source.path.name}-measured")
-    signed = "near_duplicate" in recipe.drop + recipe.fail_on
-    tokenizer = job.tokenizer_folder, job.tokenizer_fingerprint
-    shared = tokenizer, signed, questions.lookup, recipe.group_by
-    tasks = [_Task(source.path / file["name"], folder / f"{file['name']}.npz", *shared) for file in source.files]
-
-    def make(folder: Path) -> Json:
-        folder.mkdir()
-        files = []
-        with closing(run.pool.run(_measure_file, tasks)) as results:
-            for file in results:
-                files.append(file)
-                run.progress(f"measuring {source.name}", len(files) / len(tasks))
-        return {"files": files}
-
-    Cache().fetch_or_make(fingerprint([source.key, signed, questions.fingerprint, recipe.group_by]), folder, make)
-    return [task.path for task in tasks]
-
-
-def _measure_file(task: _Task) -> Json:
-    (batch,) = map_stream(task.samples)
-    parts = list(spans_in(batch, last_vocabulary(*task.tokenizer)))
-    features = Features.joined(Features.of(spans, signed=task.signed) for spans in parts)
-    firsts = np.flatnonzero(np.append(True, features.record[1:] != features.record[:-1]))  # no record spans two files
-    all_asked, all_clauses = zip(*map(asked_in, parts), strict=True)
-    asked = Asked(*map(np.concatenate, zip(*all_asked, strict=True))).by_record(firsts, features.exact)
-    clauses = Clauses(*map(np.concatenate, zip(*all_clauses, strict=True)))
-    held = np.full(len(batch), -1, np.int32)
-    if task.questions:
-        held = np.concatenate([task.questions.held_in(spans) for spans in parts])
-    roles, names = batch.column("roles"), batch.column("source").dictionary_encode()
-    groups = batch.column(task.group_by).take(numbers(firsts)).to_pylist() if task.group_by else []
-    arrays: Json = {
-        "names": np.array(names.dictionary.to_pylist()),
-        **asked._asdict(),
-        **clauses._asdict(),
-        # For each sample.
-        **{name: getattr(features, name) for name in ("exact", *LARGE)},
-        # For each record.
-        "name": view(names.indices)[firsts],
-        "line": view(batch.column("line"))[firsts],
-        "record_hash": view(batch.column("record_hash"))[firsts],
-        "samples": np.diff(firsts, append=len(batch)),
-        "tokens": np.add.reduceat(sizes_of(batch.column("input_ids")), firsts, dtype=np.int64),
-        "trained": np.add.reduceat(trained_counts(batch), firsts, dtype=np.int64),
-        "has_roles": sums_of(flat(roles) == Role.unknown, sizes_of(roles))[firsts] == 0,
-        "warnings": np.logical_or.reduceat(features.warnings, firsts),
-        "test_question": np.maximum.reduceat(held, firsts),
-        "group": _group_hashes(groups),
-    }
-    with renamed_to(task.path, task.path.parent.parent) as path, path.open("wb") as file:
-        np.savez(file, **arrays)
-    return {"name": task.path.name, "checksum": checksum(task.path)}
-
-
-def _group_hashes(values: Iterable[Any]) -> np.ndarray:
-    """A rejected record may hold 1 where the column holds 1.0."""
-    plain = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
-    return np.array(
-        [xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode()) for value in plain], np.uint64
-    )
+LARGE = ("signatures", "bands", *Asked._fields, *Clauses._fields)  # so they are loaded only while they are needed
 
 
 class Records:
     """Those that gave samples, in the recipe's order. An array has an entry for each, where nothing else is said."""
 
-    def __init__(self, recipe: Recipe, job: Job, sources: list[Tokenized], measured: list[Path]) -> None:
-        self._recipe, self._job, self._measured, self.sources = recipe, job, measured, sources
+    def __init__(self, run: Run, job: Job, sources: list[Tokenized], measured: list[Path]) -> None:
+        self._recipe, self._scratch, self._measured, self.sources = run.recipe, run.stage.scratch, measured, sources
+        self._vocabulary = last_vocabulary(job.tokenizer_folder, job.tokenizer_fingerprint)
         files = list(map(_load, measured))
         self._columns = columns = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
         self.samples, self.tokens, self.trained = columns["samples"], columns["tokens"], columns["trained"]
         self.hashes, self.test_questions = columns["record_hash"], columns["test_question"]
-        self.asked = Asked(*(columns[name] for name in Asked._fields))
-        self.clauses = Clauses(*(columns[name] for name in Clauses._fields))
 
         self._files = [source.path / file["name"] for source in sources for file in source.files]
-        self.starts = offsets_of([file["samples"] for source in sources for file in source.files])
+        self._starts = offsets_of([file["samples"] for source in sources for file in source.files])
         source_ends = np.cumsum([source.summary["samples"] for source in sources])
         counts = np.diff(np.searchsorted(self.samples.cumsum(), source_ends, "right"), prepend=0)
         self.by_source = slices_of(counts)
         self.source = np.arange(len(sources)).repeat(counts)
 
         first_of_each = np.arange(len(self))
-        if recipe.group_by:
+        if run.recipe.group_by:
             first_of_each = first_alike(mixed(columns["group"]) + self.source.astype(np.uint64))
         # Items are numbered in the order of their first records, which `heads` has.
         self.heads, self.item = np.unique(first_of_each, return_inverse=True)
@@ -178,7 +96,7 @@ class Records:
         is_head = self.heads[self.item] == np.arange(len(self))
         lacking = np.zeros(len(self), bool)
         for source, its in zip(self.sources, self.by_source, strict=True):
-            lost = _group_hashes(entry.get("fields", {}).get(self._recipe.group_by) for entry in source.rejected())
+            lost = group_hashes(entry.get("fields", {}).get(self._recipe.group_by) for entry in source.rejected())
             lacking[its] = np.isin(self._columns["group"][its], lost)
             if len(intact := sizes[its][is_head[its] & ~lacking[its]]):
                 lacking[its] |= sizes[its] < commonest_size(intact)
@@ -193,30 +111,42 @@ class Records:
         if warning == "duplicate":
             found = earlier_equal(self.item_hashes, among[self.heads])
         else:
-            owners = self.item.repeat(self.samples)
-            signatures, bands = map(self._large, LARGE)
-            samples = near_duplicates(signatures, bands, owners, among.repeat(self.samples), self)
-            is_alike = np.bincount(owners[samples < 0], minlength=len(self.heads)) == 0
-            found = np.where(is_alike, owners[samples[offsets_of(self.samples)[self.heads]]], -1)
+            question = ["near duplicates", xxhash.xxh3_128_hexdigest(among.tobytes())]
+            found = self._cached(question, lambda: self._near_duplicates(among))
         return np.where(found >= 0, self.heads[found], -1)[self.item]
 
-    # With `starts`, these two let `near_duplicates` read some samples again.
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return last_vocabulary(self._job.tokenizer_folder, self._job.tokenizer_fingerprint)
+    def split(self) -> np.ndarray:
+        """The two arrays of `held_out`."""
+        share, seed = self._recipe.validation, self._recipe.validation_seed
 
-    def batch(self, index: int) -> pa.RecordBatch:
-        return map_stream(self._files[index])[0]
+        def compute() -> np.ndarray:
+            asked, clauses = Asked(*map(self._large, Asked._fields)), Clauses(*map(self._large, Clauses._fields))
+            return np.stack(held_out(unwrapped(asked, clauses), self.item, self.source, share, seed))
+
+        return self._cached(["split", str(share), seed], compute)
+
+    def _cached(self, question: list, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """`question` names all that `compute` reads beside the records. A source's key covers packer's code too."""
+        key = fingerprint([question, [source.key for source in self.sources], self._recipe.group_by])
+        return Cache().array(key, self._scratch, compute)
+
+    def _near_duplicates(self, among: np.ndarray) -> np.ndarray:
+        """For each item, the earlier one, or -1."""
+        owners = self.item.repeat(self.samples)
+        stored = Stored(self._starts, lambda index: map_stream(self._files[index])[0], self._vocabulary)
+        signatures, bands = self._large("signatures"), self._large("bands")
+        samples = near_duplicates(signatures, bands, owners, among.repeat(self.samples), stored)
+        is_alike = np.bincount(owners[samples < 0], minlength=len(self.heads)) == 0
+        return np.where(is_alike, owners[samples[offsets_of(self.samples)[self.heads]]], -1)
 
     def _large(self, name: str) -> np.ndarray:
-        """One of LARGE, for each sample. It is filled file by file, since joining would take twice the memory."""
-        for path, start in zip(self._measured, self.starts[:-1], strict=True):
+        """It grows file by file, since joining would take twice the memory."""
+        data = bytearray()
+        for path in self._measured:
             with np.load(path) as arrays:
                 part = arrays[name]
-            if not start:
-                whole = np.empty((self.starts[-1], part.shape[1]), part.dtype)
-            whole[start : start + len(part)] = part
-        return whole
+            data += part.tobytes()
+        return np.frombuffer(data, part.dtype).reshape(-1, *part.shape[1:])
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:

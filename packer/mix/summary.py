@@ -9,9 +9,7 @@ from packer.mix.choose import Fates
 from packer.mix.recipe import Recipe
 from packer.mix.sources import Run
 from packer.model import Json
-from packer.store.manifest import (
-    read_manifest,
-)
+from packer.store.manifest import read_manifest
 from packer.store.tokens import TokensFolder
 from packer.tokenizing.summary import warning_on
 

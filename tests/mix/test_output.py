@@ -20,7 +20,7 @@ from packer.store import staging
 from packer.store.manifest import describe_files, read_manifest, write_manifest
 from packer.tokenizing import chunk
 from tests.mix.support import built, chats, write_recipe
-from tests.support import SAMPLES, contents, write_jsonl
+from tests.support import SAMPLES, assistant, chat, contents, user, write_jsonl
 
 SOURCES = {"a": {"data": chats(30), "share": 0.5, "repeat": 2}, "b": {"data": chats(90, 1), "share": 0.5}}
 KEYS = {"validation": 0.2, "drop": ["near_duplicate"], "balance": {"dp": 2, "max_tokens": 1024}}
@@ -87,6 +87,41 @@ def test_only_a_source_whose_content_or_settings_changed_is_tokenized_again(tmp_
     assert reused(built(tmp_path, {"a": {}, "b": b}, max_length=1000)) == ["b"]
 
 
+def test_other_shares_judge_nothing_again(tmp_path, monkeypatch):
+    keys = {"drop": "near_duplicate", "validation": 0.2, "decontaminate": "test.jsonl"}
+    write_jsonl(tmp_path / "test.jsonl", chats(1))
+    built(tmp_path, {"a": {"data": chats(20), "share": 0.5}, "b": {"data": chats(20, 1), "share": 0.5}}, **keys)
+    for slow in ("records.near_duplicates", "records.held_out", "contamination.TestQuestions"):
+        monkeypatch.setattr(f"packer.mix.{slow}", None)
+    result = built(tmp_path, {"a": {"share": 0.2}, "b": {"share": 0.8}}, **keys)
+    assert not result["up_to_date"] and result["sources"]["a"]["share"] < 0.3
+
+
+def test_no_cached_judgement_outlives_what_it_read(tmp_path, monkeypatch):
+    """Each recipe differs from an earlier one in one thing that near duplicates or the split depend on."""
+    text = " ".join(f"word{number}" for number in range(60))
+    alike = [chat(user(text), assistant("Go on. " * 30)), chat(user(f"{text} {text[:40]}"), assistant("Go on. " * 9))]
+    alike.append(chat(user(f"{text} too"), assistant("Go on. " * 8)))
+    a, b = ([it | {"group": n // 2} for n, it in enumerate(its)] for its in (alike + chats(19), chats(20, 1)))
+    keys = {"drop": ["near_duplicate"], "validation": 0.3, "keep": ["group"]}
+    recipes = [
+        ({"a": a, "b": b}, {}),
+        ({"b": b, "a": a}, {}),
+        ({"a": a[::-1], "b": b}, {}),
+        ({"a": a, "b": b}, {"drop": ["repetition", "near_duplicate"]}),
+        ({"a": a, "b": b}, {"balance": {"group_by": "group"}}),
+        ({"a": a, "b": b}, {"validation": 0.5}),
+        ({"a": a, "b": b}, {"validation": {"share": 0.3, "seed": 1}}),
+    ]
+    for sources, change in recipes:
+        built(tmp_path / "cached", sources, **keys | change)
+        with monkeypatch.context() as patch:
+            patch.setattr(Cache, "array", lambda self, key, scratch, compute: compute())
+            shutil.rmtree(tmp_path / "fresh", ignore_errors=True)
+            built(tmp_path / "fresh", sources, **keys | change)
+        assert contents(tmp_path / "cached/out") == contents(tmp_path / "fresh/out"), change
+
+
 def test_a_rebuild_writes_nothing_unless_the_input_or_the_output_changed(tmp_path):
     sources = {"a": chats(20), "b": chats(20)}
     keys = {"decontaminate": "test.jsonl", "drop": "duplicate", "validation": 0.3}
@@ -113,7 +148,7 @@ def test_a_rebuild_writes_nothing_unless_the_input_or_the_output_changed(tmp_pat
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, cache):
     built(tmp_path / "first", SOURCES, **KEYS)
-    for path in [*cache.glob("*/*.arrow"), *cache.glob("*/*.npz")]:
+    for path in [*cache.glob("*/*.arrow"), *cache.glob("*/*.np?")]:
         path.write_bytes(path.read_bytes()[:-9] + b"\1" * 9)
     assert reused(built(tmp_path / "second", SOURCES, **KEYS)) == []
     assert reused(built(tmp_path / "third", SOURCES, **KEYS)) == ["a", "b"]

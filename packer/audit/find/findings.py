@@ -146,7 +146,8 @@ class Features(NamedTuple):
         is_original = first_alike(mixed(contents) + self.record) == numbers
         if warning == "duplicate":
             return earlier_equal(contents, is_original)
-        found = near.near_duplicates(self.signatures, self.bands, self.record, is_original, tokens)
+        stored = near.Stored(tokens.starts, tokens.batch, tokens.vocabulary)
+        found = near.near_duplicates(self.signatures, self.bands, self.record, is_original, stored)
         if has_pairs:
             pairs = found.reshape(-1, 2)
             pairs[(pairs < 0).any(axis=1)] = -1

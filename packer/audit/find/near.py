@@ -11,8 +11,8 @@ an instruction. So the crowds are read again, and compared without the text that
 """
 
 import math
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -42,15 +42,12 @@ LEAST_BANDS = 11
 BITS_SET = np.unpackbits(np.arange(1 << 16, dtype=np.uint16).view(np.uint8)).reshape(-1, 16).sum(axis=1, dtype=np.uint8)
 
 
-class Stored(Protocol):
-    """Files of samples, as those of a TokensFolder."""
+class Stored(NamedTuple):
+    """The files of the samples."""
 
-    starts: np.ndarray
-
-    @property
-    def vocabulary(self) -> Vocabulary: ...
-
-    def batch(self, index: int) -> pa.RecordBatch: ...
+    starts: np.ndarray  # the number of each one's first sample
+    batch: Callable[[int], pa.RecordBatch]
+    vocabulary: Vocabulary
 
 
 def sign(grams: Words, count: int) -> tuple[np.ndarray, np.ndarray]:
