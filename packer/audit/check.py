@@ -57,9 +57,10 @@ def check_rules(root: Path, gates: Gates, tokens_only: bool = False) -> Checked:
             shards = ShardsFolder(root)
         if failures and not has_shards:
             failures[-1]["detail"] += " Or pass --tokens-only to check the tokens alone."
-        plan = None if failures else check_shards(shards, tokens, failures)
+        plan = None if failures else check_shards(shards, tokens, recount.samples, failures)
 
-    rejected, trained = 100 * recount.rejected / recount.records, 100 * recount.trained / int(recount.lengths.sum())
+    lengths, rejected = recount.samples.lengths, 100 * recount.rejected / recount.records
+    trained = 100 * int(recount.samples.trained.sum()) / int(lengths.sum())
     figures: Json = {
         "records": recount.records,
         "rejected": recount.rejected,
@@ -77,10 +78,10 @@ def check_rules(root: Path, gates: Gates, tokens_only: bool = False) -> Checked:
 
     if plan is not None:
         settings = shards.settings
-        figures |= {"settings": settings, **figures_of(plan, recount.lengths, settings)}
+        figures |= {"settings": settings, **figures_of(plan, lengths, settings)}
         figures["limits"] = limits.applied_to(figures, settings)
         if breaches := limits.breaches(figures, settings):
-            samples = read_samples(tokens, recount.lengths, settings["group_by"])
+            samples = read_samples(tokens, lengths, settings["group_by"])
             way_out = advice(tokens, samples, settings, figures, limits)
             for rule, breach in breaches.items():
                 failures.add(root / "shards", rule, f"{breach}. {way_out}")

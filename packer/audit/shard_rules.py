@@ -1,54 +1,25 @@
-"""`check`'s rules for shards/. Each row is made again from tokens/, one sample at a time, in the plainest way."""
+"""`check`'s rules for shards/. A sample in a row must have the digests that token_rules.py took of it in tokens/.
+
+So each file is read once, from its start to its end.
+"""
 
 import base64
 import json
-from collections.abc import Iterator
-from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from packer.audit.samples import samples_together
-from packer.audit.token_rules import Failures, Lists, check_unlisted_files, require
+from packer.audit.token_rules import Failures, Lists, Samples, check_unlisted_files, digests, field_digests, require
 from packer.model import NO_LOSS, Plan
 from packer.store.manifest import MANIFEST
-from packer.store.shards import MAPPED_FILES, ShardsFolder, shard_name
+from packer.store.shards import ShardsFolder, shard_name
 from packer.store.tokens import TokensFolder
 
 # The flag that allows each reason for dropping a sample.
 MAY_DROP = {"last": "drop_last", "incomplete_group": "drop_incomplete"}
 TRAINED = "trained_tokens_by_step"
-SAMPLES_AT_ONCE = 1024
-
-
-class _File(NamedTuple):
-    batch: pa.RecordBatch
-    ids: Lists
-    spans: Lists
-
-
-class _Samples:
-    """The samples of tokens/, by id."""
-
-    def __init__(self, tokens: TokensFolder) -> None:
-        self.tokens = tokens
-        self._first_ids = np.cumsum([0, *(file["samples"] for file in tokens.files)])
-        self._file = lru_cache(MAPPED_FILES)(self._open)
-
-    def find(self, samples: np.ndarray) -> list[tuple[_File, int]]:
-        """The file of each, and its line there."""
-        require(
-            samples.min() >= 0 and samples.max() < self._first_ids[-1], "names a sample that tokens/ does not hold."
-        )
-        indexes = np.digitize(samples, self._first_ids) - 1
-        lines = samples - self._first_ids[indexes]
-        return [(self._file(index), line) for index, line in zip(indexes.tolist(), lines.tolist(), strict=True)]
-
-    def _open(self, index: int) -> _File:
-        batch = self.tokens.batch(index)
-        return _File(batch, Lists(batch.column("input_ids")), Lists(batch.column("no_loss_spans")))
 
 
 class _Epoch(NamedTuple):
@@ -65,7 +36,6 @@ class _Rows(NamedTuple):
     steps: np.ndarray
     sizes: np.ndarray  # in samples
     lengths: np.ndarray  # in tokens
-    trained: np.ndarray  # tokens
 
     def within(self, epoch: _Epoch) -> tuple[np.ndarray, np.ndarray]:
         """The samples of this epoch, and the step of each."""
@@ -75,7 +45,7 @@ class _Rows(NamedTuple):
         return self.samples[before : before + len(steps)], steps
 
 
-def check_shards(shards: ShardsFolder, tokens: TokensFolder, failures: Failures) -> Plan | None:
+def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, failures: Failures) -> Plan | None:
     """The plan that the files hold, or None if a rule failed."""
     manifest, has_pairs = shards.path / MANIFEST, samples_together(tokens.task) == 2
     with failures.watching(manifest, "listed_files"):
@@ -84,8 +54,7 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, failures: Failures)
     check_unlisted_files(shards.path, shards.manifest, failures)
     if failures:
         return None
-    samples = _Samples(tokens)
-    ranks = list(_read_ranks(shards, samples, failures))
+    ranks = _read_ranks(shards, samples, failures)
     if failures:
         return None
 
@@ -106,11 +75,12 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, failures: Failures)
         return None
     steps = ranks[0].steps - shards.first_step
     with failures.watching(manifest, "trained_tokens"):
-        counts, stated = np.bincount(steps, sum(rows.trained for rows in ranks)), shards.manifest[TRAINED]
-        require(counts.tolist() == stated[shards.first_step :], "miscounts a step's trained tokens.")
+        counts = sum(np.bincount(steps.repeat(rows.sizes), samples.trained[rows.samples]) for rows in ranks)
+        stated = shards.manifest[TRAINED]
+        require(np.array_equal(counts, stated[shards.first_step :]), "miscounts a step's trained tokens.")
         # The rows before the first step are gone, but what they trained is on record twice.
         require(
-            _trained_tokens(epochs[0].trained_before, samples) == sum(stated[epochs[0].start : shards.first_step]),
+            samples.trained[epochs[0].trained_before].sum() == sum(stated[epochs[0].start : shards.first_step]),
             f"the samples that it lists as trained are not those of the steps before step {shards.first_step}.",
         )
     if failures:
@@ -119,82 +89,61 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, failures: Failures)
     return Plan(ids, sizes, steps, dropped, has_pairs)
 
 
-def _read_ranks(shards: ShardsFolder, samples: _Samples, failures: Failures) -> Iterator[_Rows]:
+def _read_ranks(shards: ShardsFolder, samples: Samples, failures: Failures) -> list[_Rows]:
     """The rows of each shard whose rows are true."""
-    first_steps = None
+    ranks = []
     for rank in range(shards.dp):
-        path, failures_before = shards.path / shard_name(rank), len(failures)
+        path = shards.path / shard_name(rank)
         with failures.watching(path, "checksum"):
             batches = shards.batches(rank)
-        if len(failures) > failures_before:
-            continue
-        with failures.watching(path, "rows"):
-            by_batch = [_true_rows(batch, samples, shards) for batch in batches]
-        if len(failures) > failures_before:
-            continue
-        rows = _Rows(*(np.concatenate(arrays) for arrays in zip(*by_batch, strict=True)))
-        first_steps = rows.steps if first_steps is None else first_steps
-        with failures.watching(path, "equal_rows"):
-            counts_up = rows.steps[0] == shards.first_step and np.isin(np.diff(rows.steps), (0, 1)).all()
-            require(counts_up, f"its steps do not count up from {shards.first_step}.")
-            require(
-                np.array_equal(rows.steps, first_steps), "has another number of rows in a step than the first shard."
-            )
-        yield rows
+            with failures.watching(path, "rows"):
+                by_batch = [_true_rows(batch, samples, shards) for batch in batches]
+                ranks.append(_Rows(*map(np.concatenate, zip(*by_batch, strict=True))))
+                with failures.watching(path, "equal_rows"):
+                    _require_steps(ranks[-1].steps, ranks[0].steps, shards.first_step)
+    return ranks
 
 
-def _true_rows(batch: pa.RecordBatch, samples: _Samples, shards: ShardsFolder) -> _Rows:
+def _require_steps(steps: np.ndarray, of_first_shard: np.ndarray, first: int) -> None:
+    require(steps[0] == first and np.isin(np.diff(steps), (0, 1)).all(), f"its steps do not count up from {first}.")
+    require(np.array_equal(steps, of_first_shard), "has another number of rows in a step than the first shard.")
+
+
+def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) -> _Rows:
     """Raises unless every row holds the ids, labels, lengths and kept fields of the samples that it names."""
-    sample_ids = Lists(batch.column("sample_ids"))
-    require(sample_ids.sizes.min() > 0, "has an empty row.")
-    places = samples.find(sample_ids.values)
+    rows, pad_to = Lists(batch.column("sample_ids")), shards.settings["pad_to"]
+    named = rows.values
+    require(rows.sizes.min() > 0, "has an empty row.")
+    require(named.min() >= 0 and named.max() < len(samples.lengths), "names a sample that tokens/ does not hold.")
+    lengths = samples.lengths[named]
+    padding = -lengths % pad_to
+    ends = np.cumsum(lengths + padding)
+    starts, row_lengths = ends - padding - lengths, np.add.reduceat(lengths + padding, rows.offsets[:-1])
+    in_padding = np.arange(padding.sum()) + (ends - padding.cumsum()).repeat(padding)
 
-    ids, labels, lengths = _end_to_end(places, shards.settings["pad_to"], shards.manifest["pad_id"])
-    row_lengths = np.add.reduceat(lengths, sample_ids.offsets[:-1])
-    columns = [
-        ("input_ids", ids, row_lengths, "samples"),
-        ("labels", labels, row_lengths, "no-loss spans"),
-        ("seq_lengths", lengths, sample_ids.sizes, "samples"),
-    ]
-    if shards.settings["pad_to"] > 1:
-        true_lengths = np.array([len(file.ids[line]) for file, line in places])
-        columns.append(("true_lengths", true_lengths, sample_ids.sizes, "samples"))
-    for name, values, sizes, source in columns:
-        found = Lists(batch.column(name))
-        is_same = np.array_equal(found.sizes, sizes) and np.array_equal(found.values, values)
-        require(is_same and found.values.dtype == np.int32, f"its {name} do not match the {source} in tokens/.")
+    def values_of(name: str, sizes: np.ndarray) -> np.ndarray:
+        column = Lists(batch.column(name))
+        _require_match(name, np.array_equal(column.sizes, sizes) and column.values.dtype == np.int32)
+        return column.values
 
-    for name in samples.tokens.kept:
-        values = pa.concat_arrays([file.batch.column(name).slice(line, 1) for file, line in places])
-        kept, expected = batch.column(name), pa.ListArray.from_arrays(batch.column("sample_ids").offsets, values)
-        # Arrow holds that NaN differs from itself.
-        is_same = kept.equals(expected) or repr(kept.to_pylist()) == repr(expected.to_pylist())
-        require(is_same, f"its {name} do not match the samples in tokens/.")
-
-    row_bounds = pairwise([0, *accumulate(row_lengths.tolist())])
-    has_loss = labels != NO_LOSS
-    trained = [np.count_nonzero(has_loss[start:end]) for start, end in row_bounds]
-    steps = np.from_dlpack(batch.column("step"))
-    return _Rows(sample_ids.values, steps, sample_ids.sizes, row_lengths, np.array(trained))
-
-
-def _end_to_end(places: list[tuple[_File, int]], pad_to: int, pad_id: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The ids, the labels and the lengths of these samples, with their padding."""
-    pieces = [file.ids[line] for file, line in places]
+    fillers = {"input_ids": shards.manifest["pad_id"], "labels": NO_LOSS}
+    for name, expected in samples.digests.items():
+        if name in fillers:
+            values = values_of(name, row_lengths)
+            _require_match(name, (values[in_padding] == fillers[name]).all())
+            found = digests(values, starts, lengths)
+        else:
+            _require_match(name, np.array_equal(np.diff(np.from_dlpack(batch.column(name).offsets)), rows.sizes))
+            found = field_digests(batch.column(name).flatten())
+        _require_match(name, np.array_equal(found, expected[named]))
+    _require_match("seq_lengths", np.array_equal(values_of("seq_lengths", rows.sizes), lengths + padding))
     if pad_to > 1:
-        padding = np.full(pad_to, pad_id, np.int32)
-        pieces = [np.concatenate([piece, padding[: -len(piece) % pad_to]]) for piece in pieces]
-    ids = np.concatenate(pieces)
-    labels = ids.copy()
-    offset = 0
-    for piece, (file, line) in zip(pieces, places, strict=True):
-        labels[offset] = NO_LOSS  # nothing predicts a sample's first token
-        for start, end in file.spans[line].tolist():
-            labels[offset + start : offset + end] = NO_LOSS
-        if pad_to > 1:
-            labels[offset + len(file.ids[line]) : offset + len(piece)] = NO_LOSS
-        offset += len(piece)
-    return ids, labels, np.array([len(piece) for piece in pieces])
+        _require_match("true_lengths", np.array_equal(values_of("true_lengths", rows.sizes), lengths))
+    return _Rows(named, np.from_dlpack(batch.column("step")), rows.sizes, row_lengths)
+
+
+def _require_match(column: str, matches: object) -> None:
+    require(matches, f"its {column} do not match the samples in tokens/.")
 
 
 def _epochs_of(shards: ShardsFolder, steps: np.ndarray, count: int) -> list[_Epoch]:
@@ -213,14 +162,6 @@ def _epochs_of(shards: ShardsFolder, steps: np.ndarray, count: int) -> list[_Epo
     trained = np.flatnonzero(np.unpackbits(np.frombuffer(base64.b64decode(resumed["trained_samples"]), np.uint8)))
     require((trained < count).all(), "lists a sample as trained that tokens/ does not hold.")
     return [first._replace(trained_before=trained), *later]
-
-
-def _trained_tokens(ids: np.ndarray, samples: _Samples) -> int:
-    count = 0
-    for first in range(0, len(ids), SAMPLES_AT_ONCE):
-        _, labels, _ = _end_to_end(samples.find(ids[first : first + SAMPLES_AT_ONCE]), 1, 0)
-        count += int(np.count_nonzero(labels != NO_LOSS))
-    return count
 
 
 def _check_every_sample_once(

@@ -12,7 +12,7 @@ import xxhash
 
 from packer.audit.samples import record_ends
 from packer.errors import PackerError
-from packer.model import Json
+from packer.model import NO_LOSS, Json
 from packer.store.manifest import MANIFEST
 from packer.store.tokens import LEFT_OUT, REJECTED, TokensFolder
 
@@ -30,10 +30,20 @@ class Lists:
         self.values = values[offsets[0] : offsets[-1]]
         self.offsets = offsets - offsets[0]
         self.sizes = np.diff(offsets)
-        self._bounds = self.offsets.data  # gives plain ints, with which a slice is faster
 
     def __getitem__(self, line: int) -> np.ndarray:
-        return self.values[self._bounds[line] : self._bounds[line + 1]]
+        return self.values[self.offsets[line] : self.offsets[line + 1]]
+
+
+def digests(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A hash of each of these stretches of the values."""
+    data, bounds = values.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+    return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)
+
+
+def field_digests(values: pa.Array) -> np.ndarray:
+    """A hash of each value, of whatever type. Unlike in Arrow, NaN equals itself."""
+    return np.array([xxhash.xxh3_64_intdigest(repr(value).encode()) for value in values.to_pylist()], np.uint64)
 
 
 class Failures(list[Json]):
@@ -65,9 +75,22 @@ def check_unlisted_files(folder: Path, manifest: Json, failures: Failures) -> No
             failures.add(path, "listed_files", "is not in the manifest. Remove it.")
 
 
+class Samples(NamedTuple):
+    """What shards must hold. Each array has an entry for each sample."""
+
+    lengths: np.ndarray
+    trained: np.ndarray  # tokens
+    digests: dict[str, np.ndarray]  # by the shard's column
+
+    @classmethod
+    def joined(cls, parts: list["Samples"]) -> "Samples":
+        lengths, trained, digests = zip(*parts, strict=True)
+        by_column = {name: np.concatenate([its[name] for its in digests]) for name in digests[0]}
+        return cls(np.concatenate(lengths, dtype=np.int64), np.concatenate(trained, dtype=np.int64), by_column)
+
+
 class Recount(NamedTuple):
-    lengths: np.ndarray  # of each sample
-    trained: int  # tokens
+    samples: Samples
     records: int  # all that were read, with those that a build held out
     rejected: int  # records, less those that a recipe had no room for
 
@@ -86,17 +109,12 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
     if failures:
         return None
 
-    settings, counts = tokens.manifest["settings"], tokens.manifest["counts"]
-    all_lengths, trained, kept = [], [], 0
+    counts, by_file = tokens.manifest["counts"], []
+    kept = held_out = 0
     for index, file in enumerate(tokens.files):
         with failures.watching(tokens.path / file["name"], "samples"):
             batch = tokens.batch(index)
-            lengths, spans = Lists(batch.column("input_ids")).sizes, Lists(batch.column("no_loss_spans"))
-            require(lengths.max() <= settings["max_length"], "holds a sample longer than --max-length.")
-            its_trained = _count_trained(lengths, spans)
-            require(its_trained.min() > 0, "holds a sample with no trained token.")
-            all_lengths.append(lengths)
-            trained.append(int(its_trained.sum()))
+            by_file.append(_true_samples(batch, tokens))
             if not file.get("copy"):
                 is_one_each = counts["samples"] == counts["kept"]
                 kept += batch.num_rows if is_one_each else int(record_ends(batch, tokens.task).sum())
@@ -110,29 +128,39 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
     with failures.watching(tokens.path / MANIFEST, "records"):
         detail = f"says {counts['records']:,} records were read, but {kept:,} are kept and {rejected:,} rejected."
         require(kept + rejected == counts["records"], detail)
-    if "recipe" in tokens.manifest:
-        _check_mixture(tokens, trained, failures)
+    if tokens.manifest.get("part") == "train":
+        with failures.watching(tokens.path / MANIFEST, "sources"):
+            _require_sources(tokens, by_file)
+            held_out = sum(source["held_out"] for source in tokens.manifest["sources"].values())
+    _check_copies(tokens, by_file, failures)
     if failures:
         return None
-    sources = tokens.manifest["sources"].values() if tokens.manifest.get("part") == "train" else ()
-    records = kept + rejected + sum(source["held_out"] for source in sources)
-    return Recount(np.concatenate(all_lengths, dtype=np.int64), sum(trained), records, rejected - left_out)
+    return Recount(Samples.joined(by_file), kept + rejected + held_out, rejected - left_out)
 
 
-def _count_trained(lengths: np.ndarray, spans: Lists) -> np.ndarray:
-    """Each sample's tokens, less those in a no-loss span, and less the first if no span holds it."""
+def _true_samples(batch: pa.RecordBatch, tokens: TokensFolder) -> Samples:
+    ids, spans = Lists(batch.column("input_ids")), Lists(batch.column("no_loss_spans"))
+    require(ids.sizes.max() <= tokens.manifest["settings"]["max_length"], "holds a sample longer than --max-length.")
+    firsts, has_loss = ids.offsets[:-1], ~_in_spans(ids, spans)
+    has_loss[firsts] = False  # nothing predicts a sample's first token
+    trained = np.add.reduceat(has_loss, firsts, dtype=np.int32)
+    require(ids.sizes.min() > 0 and trained.min() > 0, "holds a sample with no trained token.")
+    by_column = {
+        "input_ids": digests(ids.values, firsts, ids.sizes),
+        "labels": digests(np.where(has_loss, ids.values, NO_LOSS), firsts, ids.sizes),
+        **{name: field_digests(batch.column(name)) for name in tokens.kept},
+    }
+    return Samples(ids.sizes, trained, by_column)
+
+
+def _in_spans(ids: Lists, spans: Lists) -> np.ndarray:
+    """Whether each token lies in a span."""
     starts, ends = spans.values.T
-    sample_of = np.arange(len(lengths)).repeat(spans.sizes)
-    are_inside = (starts >= 0) & (starts < ends) & (ends <= lengths[sample_of])
-    are_in_order = (ends[:-1] <= starts[1:]) | (sample_of[:-1] != sample_of[1:])
-    require(
-        are_inside.all() and are_in_order.all(), "holds no-loss spans that are out of order or outside their sample."
-    )
-
-    in_spans = np.bincount(sample_of, ends - starts, len(lengths)).astype(np.int64)
-    first_is_outside = np.ones(len(lengths), bool)
-    first_is_outside[sample_of[starts == 0]] = False
-    return lengths - in_spans - first_is_outside
+    are_inside = (starts >= 0) & (starts < ends) & (ends <= ids.sizes.repeat(spans.sizes))
+    edges = spans.values + ids.offsets[:-1].repeat(spans.sizes)[:, None]
+    stretches = np.diff(edges.ravel(), prepend=0, append=len(ids.values))
+    require(are_inside.all() and stretches.min() >= 0, "holds spans that are out of order or outside their sample.")
+    return (np.arange(len(stretches)) % 2 == 1).repeat(stretches)
 
 
 def _require_pairs(batch: pa.RecordBatch) -> None:
@@ -170,41 +198,26 @@ def _require_labels(batch: pa.RecordBatch) -> None:
 RULES_OF_TASKS = {"dpo": ("pairs", _require_pairs), "kto": ("labels", _require_labels)}
 
 
-def _check_mixture(tokens: TokensFolder, trained_by_file: list[int], failures: Failures) -> None:
-    """The manifest of a part of a build gives each file a source and a copy."""
-    with failures.watching(tokens.path / MANIFEST, "sources"):
-        samples: Counter = Counter()
-        trained: Counter = Counter()
-        for file, its_trained in zip(tokens.files, trained_by_file, strict=True):
-            samples[file["source"]] += file["samples"]
-            trained[file["source"]] += its_trained
-        if tokens.manifest["part"] == "train":
-            for name, stated in tokens.manifest["sources"].items():
-                is_true = (stated["samples"], stated["trained_tokens"]) == (samples[name], trained[name])
-                require(is_true, f"miscounts the samples or the trained tokens of the source {name}.")
-    for name in dict.fromkeys(file.get("source") for file in tokens.files if file.get("copy")):
-        _check_copies(tokens, name, failures)
+def _require_sources(tokens: TokensFolder, by_file: list[Samples]) -> None:
+    for name, stated in tokens.manifest["sources"].items():
+        trained = [its.trained for file, its in zip(tokens.files, by_file, strict=True) if file["source"] == name]
+        found = sum(map(len, trained)), sum(map(np.sum, trained))
+        detail = f"miscounts the samples or the trained tokens of the source {name}."
+        require(found == (stated["samples"], stated["trained_tokens"]), detail)
 
 
-def _check_copies(tokens: TokensFolder, source: str | None, failures: Failures) -> None:
+def _check_copies(tokens: TokensFolder, by_file: list[Samples], failures: Failures) -> None:
     """A copy is not counted among the records, so it must hold nothing that the copy before it lacks."""
-    unused: dict[int, Counter] = defaultdict(Counter)
-    for index, file in enumerate(tokens.files):
-        if file.get("source") != source:
+    repeated = {file.get("source") for file in tokens.files if file.get("copy")}
+    unused: dict[tuple[str, int], Counter] = defaultdict(Counter)
+    for index, (file, its) in enumerate(zip(tokens.files, by_file, strict=True)):
+        if file.get("source") not in repeated:
             continue
         with failures.watching(tokens.path / file["name"], "copies"):
-            samples, copy = Counter(_hashes(tokens, index)), file["copy"]
-            unused[copy].update(samples)
+            source, copy, lines = file["source"], file["copy"], np.from_dlpack(tokens.batch(index).column("line"))
+            samples = Counter((its.digests["input_ids"] + its.digests["labels"] + lines.astype(np.uint64)).tolist())
+            unused[source, copy].update(samples)
             if copy:
-                is_known = all(unused[copy - 1][sample] >= count for sample, count in samples.items())
+                is_known = all(unused[source, copy - 1][sample] >= count for sample, count in samples.items())
                 require(is_known, f"is copy {copy} of {source}, but holds a sample that copy {copy - 1} does not.")
-                unused[copy - 1].subtract(samples)
-
-
-def _hashes(tokens: TokensFolder, index: int) -> list[int]:
-    batch = tokens.batch(index)
-    ids, spans = Lists(batch.column("input_ids")), Lists(batch.column("no_loss_spans"))
-    return [
-        xxhash.xxh3_64_intdigest(ids[row].tobytes() + spans[row].tobytes(), line)
-        for row, line in enumerate(batch.column("line").to_pylist())
-    ]
+                unused[source, copy - 1].subtract(samples)

@@ -168,8 +168,9 @@ def earlier_samples(tokens: TokensFolder, warning: str, workers: int | None = No
     return features.earlier(warning, tokens)
 
 
-def features_of(batch: pa.RecordBatch, vocabulary: Vocabulary, **wanted: bool) -> Features:
-    return Features.joined(Features.of(spans, **wanted) for spans in spans_in(batch, vocabulary))
+def features_of(batch: pa.RecordBatch, vocabulary: Vocabulary, warnings: bool = True, signed: bool = False) -> Features:
+    parts = spans_in(batch, vocabulary, questions=signed)
+    return Features.joined(Features.of(spans, warnings=warnings, signed=signed) for spans in parts)
 
 
 def features_in(tokens: TokensFolder, *, workers: int | None = None, **wanted: bool) -> Features:

@@ -19,7 +19,7 @@ from unicodedata import ucd_3_2_0 as unicode  # the one version that every Pytho
 import numpy as np
 import pyarrow as pa
 
-from packer.arrays import offsets_of, ranges_of, slices_of
+from packer.arrays import offsets_of, slices_of
 from packer.model import ANSWER_ROLES, NO_LOSS, Role
 from packer.store.arrow import binaries, flat, sizes_of
 from packer.store.tokenizer import Vocabulary, spelled_end_to_end
@@ -56,15 +56,19 @@ class Spans(NamedTuple):
     trained: np.ndarray  # whether any of its tokens has loss
 
 
-def spans_in(batch: pa.RecordBatch, vocabulary: Vocabulary) -> Iterator[Spans]:
-    """A few samples at a time. Pass the same `vocabulary` object each time: a table is built for each new one."""
+def spans_in(batch: pa.RecordBatch, vocabulary: Vocabulary, questions: bool = True) -> Iterator[Spans]:
+    """A few samples at a time. Pass the same `vocabulary` object each time: a table is built for each new one.
+
+    Without `questions`, the user's texts are empty.
+    """
+    to_spell = [Role.assistant, Role.unknown, Role.user] if questions else [Role.assistant, Role.unknown]
     part_of_each = offsets_of(sizes_of(batch.column("input_ids")))[:-1] // TOKENS_AT_ONCE
     firsts = np.flatnonzero(np.diff(part_of_each, prepend=-1)).tolist()
     for start, end in pairwise([*firsts, batch.num_rows]):
-        yield _spans_of(batch.slice(start, end - start), vocabulary)
+        yield _spans_of(batch.slice(start, end - start), vocabulary, to_spell)
 
 
-def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary) -> Spans:
+def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary, to_spell: list[Role]) -> Spans:
     """A sample with no roles is cut where its loss starts and stops, which tells its prompts from its answers."""
     sample_starts = offsets_of(sizes_of(batch.column("input_ids")))
     role_ends = flat(batch.column("role_ends")) + sample_starts[:-1].repeat(sizes_of(batch.column("roles")))
@@ -86,14 +90,15 @@ def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary) -> Spans:
     roles = stored_roles[np.searchsorted(role_ends, starts, "right")]
     trained = np.logical_or.reduceat(has_loss, starts)
 
-    said = (roles != Role.markup) & (roles != Role.system)
-    starts, ends, roles, trained = starts[said], ends[said], roles[said], trained[said]
-    sizes = np.where(np.isin(roles, (Role.user, Role.assistant, Role.unknown)), ends - starts, 0)
-    ids = flat(batch.column("input_ids"))[ranges_of(starts, sizes)]
-    samples = np.searchsorted(sample_starts, starts, "right") - 1
+    is_spelled = np.isin(roles, to_spell)
+    ids = flat(batch.column("input_ids"))[is_spelled.repeat(ends - starts)]
     text, byte_at = spelled_end_to_end(_pieces(vocabulary), ids)
-    texts = [text[start:end] for start, end in pairwise(byte_at[offsets_of(sizes)].tolist())]
-    return Spans(batch, labels, texts, samples, roles, trained)
+
+    said = (roles != Role.markup) & (roles != Role.system)
+    edges = byte_at[offsets_of(((ends - starts) * is_spelled)[said])]
+    texts = [text[start:end] for start, end in pairwise(edges.tolist())]
+    samples = np.searchsorted(sample_starts, starts[said], "right") - 1
+    return Spans(batch, labels, texts, samples, roles[said], trained[said])
 
 
 @lru_cache(2)
