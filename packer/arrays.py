@@ -41,7 +41,7 @@ def divide_up(number: Whole, divisor: Whole | int) -> Whole:
 
 def padded(lengths: np.ndarray, pad_to: int) -> np.ndarray:
     """Each length, rounded up to a multiple of `pad_to`."""
-    return lengths + -lengths % pad_to
+    return lengths if pad_to == 1 else lengths + -lengths % pad_to
 
 
 def positions_in(sizes: np.ndarray) -> np.ndarray:
@@ -58,7 +58,7 @@ def sums_by(keys: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 
 def stable_order(values: np.ndarray) -> np.ndarray:
     """A stable argsort of numbers that are at least 0. NumPy sorts the narrowest types by radix, many times faster."""
-    return np.argsort(values.astype(np.min_scalar_type(values.max())), kind="stable")
+    return np.argsort(values.astype(np.min_scalar_type(values.max(initial=0))), kind="stable")
 
 
 def first_alike(values: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ def advice(tokens: TokensFolder, samples: Samples, settings: Json, figures: Json
     past = None if settings["from_step"] is None else Past(tokens, settings["from_step"])
     items, _ = gather_items(samples, Planning.checked(**settings))
     if past and past.epoch + 1 == settings["epochs"]:
-        items = items.untrained(past.is_trained)
+        items = items[~past.is_trained[items.first_samples]]
     tries = iter(range(max(FEWEST_TRIES, TRIED_SAMPLES // figures["samples"])))
 
     def first_that_passes(changes: Iterator[Json]) -> list[str]:
@@ -63,9 +63,9 @@ def advice(tokens: TokensFolder, samples: Samples, settings: Json, figures: Json
 
 
 def _too_long(items: Items, share: int) -> list[str]:
-    at = items.sample_lengths.argmax()
-    longest, length = items.samples[at], items.sample_lengths[at]
-    name = f"The pair that starts with sample {2 * longest}" if items.has_pairs else f"Sample {longest}"
+    lengths = items.sample_lengths
+    longest, length = items.samples[lengths.argmax()], lengths.max()
+    name = f"The pair that starts with sample {2 * longest}" if items.data.has_pairs else f"Sample {longest}"
     return [f"{name} alone has {length:,} tokens, more than a rank's share of {share:,}."] if length > share else []
 
 

@@ -5,15 +5,16 @@ samples 2i and 2i + 1.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from packer.arrays import divide_up, padded, ranges_of, sums_by
+from packer.arrays import divide_up, offsets_of, padded, ranges_of, sums_by, sums_of
 from packer.errors import PackerError
 from packer.options import Planning
-from packer.plan.measures import by_pair, costs_of
+from packer.plan.measures import costs_of
 
 
 class Epoch(NamedTuple):
@@ -48,46 +49,69 @@ class Samples(NamedTuple):
     describe: Callable[[int], str] = "sample {}".format
     """Names a sample in a message."""
 
+    @property
+    def width(self) -> int:
+        """How many stored samples are planned as one."""
+        return 2 if self.has_pairs else 1
+
 
 @dataclass(frozen=True)
 class Items:
-    """Items in some order. `samples` lists the samples of the first item, then those of the second, and so on."""
+    """Items in some order. `samples` lists the samples of the first item, then those of the second, and so on.
+
+    Lengths and costs are worked out when they are asked for, so only a block's take up memory.
+    """
 
     samples: np.ndarray
-    sample_lengths: np.ndarray
     sizes: np.ndarray  # of each item, in samples
-    lengths: np.ndarray  # of each item, in tokens
-    costs: np.ndarray
-    noun: str  # what a message calls them
-    has_pairs: bool
+    data: Samples
+    settings: Planning
+
+    @property
+    def noun(self) -> str:
+        return "groups" if self.data.groups else "pairs" if self.data.has_pairs else "samples"
 
     @property
     def batch_share(self) -> int:
         """How many samples of --batch-size an item takes."""
-        return int(self.sizes[0]) * (2 if self.has_pairs else 1)
+        return int(self.sizes[0]) * self.data.width
 
     @property
     def first_samples(self) -> np.ndarray:
         """The id of each item's first sample."""
-        return self.samples[self.sizes.cumsum() - self.sizes] * (2 if self.has_pairs else 1)
+        return self.samples[self._starts] * self.data.width
 
-    def untrained(self, is_trained: np.ndarray | None) -> "Items":
-        return self if is_trained is None else self[np.flatnonzero(~is_trained[self.first_samples])]
+    @property
+    def sample_lengths(self) -> np.ndarray:
+        return self._padded_lengths().sum(axis=1)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return sums_of(self.sample_lengths, self.sizes)
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        costs = costs_of(self._padded_lengths().ravel(), self.settings.cost, self.settings.hidden_size)
+        return sums_of(costs, self.sizes * self.data.width)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return offsets_of(self.sizes)[:-1]
+
+    def _padded_lengths(self) -> np.ndarray:
+        """A line for each sample, which for a pair has two lengths."""
+        return padded(self.data.lengths.reshape(-1, self.data.width)[self.samples], self.settings.pad_to)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, which: np.ndarray | slice) -> "Items":
-        starts = self.sizes.cumsum() - self.sizes
         sizes = self.sizes[which]
-        at = ranges_of(starts[which], sizes)
-        lengths, costs = self.lengths[which], self.costs[which]
-        return Items(self.samples[at], self.sample_lengths[at], sizes, lengths, costs, self.noun, self.has_pairs)
+        return replace(self, samples=self.samples[ranges_of(self._starts[which], sizes)], sizes=sizes)
 
 
 class Layout(NamedTuple):
     items: Items
-    """Those that are kept."""
     parts: np.ndarray
     """The part of each item."""
     rows: np.ndarray
@@ -96,38 +120,30 @@ class Layout(NamedTuple):
 
 def gather_items(samples: Samples, settings: Planning) -> tuple[Items, np.ndarray]:
     """The items to plan, and the samples of the incomplete groups that were dropped."""
-    groups, has_pairs = samples.groups, samples.has_pairs
-    lengths = padded(np.asarray(samples.lengths, np.int64), settings.pad_to)
-    costs = costs_of(lengths, settings.cost, settings.hidden_size)
-    members = "pairs" if has_pairs else "samples"
-    if has_pairs:
-        lengths, costs = by_pair(lengths), by_pair(costs)
-        groups = groups and groups._replace(ids=groups.ids[::2])
-    if groups is None:
-        items = Items(np.arange(len(lengths)), lengths, np.ones_like(lengths), lengths, costs, members, has_pairs)
-        _require_whole_items(items, settings.batch_size)
-        return items, np.zeros(0, np.int64)
+    if samples.groups is None:
+        count = len(samples.lengths) // samples.width
+        items = Items(np.arange(count), np.broadcast_to(1, count), samples, settings)
+        incomplete = np.zeros(0, np.int64)
+    else:
+        items, incomplete = _gather_groups(samples, samples.groups, settings)
+    _require_whole_items(items, settings.batch_size)
+    if settings.max_tokens is not None:
+        _require_fit(items, settings.max_tokens)
+    return items, incomplete
 
-    count = len(groups.lost)
-    order = np.argsort(groups.ids, kind="stable")
-    items = Items(
-        samples=order,
-        sample_lengths=lengths[order],
-        sizes=np.bincount(groups.ids, minlength=count),
-        lengths=sums_by(groups.ids, lengths, count),
-        costs=sums_by(groups.ids, costs, count),
-        noun="groups",
-        has_pairs=has_pairs,
-    )
-    size, is_whole = _whole_groups(items.sizes, groups, settings, members)
-    whole = items[np.flatnonzero(is_whole)]
+
+def _gather_groups(samples: Samples, groups: Groups, settings: Planning) -> tuple[Items, np.ndarray]:
+    members = "pairs" if samples.has_pairs else "samples"
+    ids = groups.ids[:: samples.width]
+    sizes = np.bincount(ids, minlength=len(groups.lost))
+    size, is_whole = _whole_groups(sizes, groups, settings, members)
     if settings.batch_size is not None:
-        _require_one_size(np.where(is_whole, items.sizes, 0), size, groups, members)
-        _require_whole_items(whole, settings.batch_size)
+        _require_one_size(sizes * is_whole, size, groups, members)
     elif settings.max_tokens is not None:
-        batch_share = 2 * size if has_pairs else size
-        _require_one_row_each(np.where(is_whole, items.lengths, 0), batch_share, settings.max_tokens, groups)
-    return whole, np.flatnonzero(~is_whole[groups.ids])
+        lengths = sums_by(groups.ids, padded(samples.lengths, settings.pad_to), len(sizes))
+        _require_one_row_each(lengths * is_whole, size * samples.width, settings.max_tokens, groups)
+    by_group = np.argsort(ids, kind="stable")
+    return Items(by_group[is_whole.repeat(sizes)], sizes[is_whole], samples, settings), np.flatnonzero(~is_whole[ids])
 
 
 def _whole_groups(sizes: np.ndarray, groups: Groups, settings: Planning, members: str) -> tuple[int, np.ndarray]:
@@ -192,3 +208,21 @@ def _require_one_row_each(lengths: np.ndarray, size: int, max_tokens: int, group
             f"Pass --batch-size too (a multiple of {size}), which lets a group span the rows of one rank, "
             f"or raise --max-tokens to {lengths.max()}.",
         )
+
+
+def _require_fit(items: Items, max_tokens: int) -> None:
+    lengths, data, pad_to = items.sample_lengths, items.data, items.settings.pad_to
+    too_long = np.flatnonzero(lengths > max_tokens)
+    if not len(too_long):
+        return
+    name = data.describe(data.width * int(items.samples[too_long[0]]))
+    size = f"{lengths[too_long[0]]:,} tokens" + (" with its padding" if pad_to > 1 else "")
+    rule = "a sample is never split. Samples"
+    if data.has_pairs:
+        name, rule = f"The pair that starts with {name}", "a pair stays in one row. Pairs"
+    max_length = max_tokens // data.width // pad_to * pad_to
+    shorten = f", or tokenize again with --max-length {max_length}" if max_length else ""
+    raise PackerError(
+        f"{name} has {size}, more than --max-tokens {max_tokens}, and {rule} that long: {len(too_long):,}.",
+        f"Raise --max-tokens to {lengths.max()}{shorten}.",
+    )

@@ -8,11 +8,13 @@
 Here the spread is 16 - 14 = 2. The steps take 8 + 10 where even ones would take 7 + 8, so the idle is 20%.
 """
 
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from packer.arrays import divide_up, offsets_of, padded, sums_by
+from packer.arrays import divide_up, offsets_of, padded, slices_of, sums_by
 from packer.errors import PackerError, plural
 from packer.model import Json, Plan
 from packer.options import MAX_IDLE_PERCENT, MAX_SPREAD_PERCENT, Cost, Planning
@@ -28,8 +30,8 @@ def costs_of(lengths: np.ndarray, cost: Cost, hidden_size: int | None) -> np.nda
     lengths = np.asarray(lengths, np.int64)
     if cost == "tokens":
         return lengths
-    hidden_size, rough = hidden_size or ASSUMED_HIDDEN_SIZE, lengths.astype(float)
-    if hidden_size > MAX_TOTAL_COST // 6 or (rough * (6 * hidden_size + rough)).sum() > MAX_TOTAL_COST:
+    hidden_size, squares = hidden_size or ASSUMED_HIDDEN_SIZE, np.einsum("i,i", lengths, lengths, dtype=float)
+    if 6 * hidden_size * max(1, int(lengths.sum())) + int(squares) > MAX_TOTAL_COST:
         raise PackerError(
             f"With a hidden size of {hidden_size:,}, the flops of these samples do not fit in 64 bits.",
             "Check --hidden-size.",
@@ -42,11 +44,6 @@ def token_cost(settings: Planning) -> int:
     return int(costs_of(np.array([settings.pad_to]), settings.cost, settings.hidden_size)[0])
 
 
-def by_pair(values: np.ndarray) -> np.ndarray:
-    """The sum of each two neighbours."""
-    return values[::2] + values[1::2]
-
-
 def heaviest_parts(parts: np.ndarray, costs: np.ndarray, steps: int, dp: int) -> np.ndarray:
     """The load of the heaviest part of each step."""
     return sums_by(parts, costs, steps * dp).reshape(steps, dp).max(axis=1)
@@ -56,18 +53,28 @@ def count_steps(plan: Plan) -> int:
     return int(plan.row_steps.max(initial=-1)) + 1
 
 
+def row_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
+    """The cost of each row, with shape (dp, rows)."""
+    loads = np.zeros(plan.row_sizes.shape, np.result_type(costs, np.int64))
+    for rank, shard in enumerate(slices_of(plan.row_sizes.sum(axis=1))):
+        np.add.reduceat(costs[plan.samples[shard]], offsets_of(plan.row_sizes[rank])[:-1], out=loads[rank])
+    return loads
+
+
 def step_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
     """The cost that each rank bears in each step, with shape (steps, dp)."""
-    dp, steps = len(plan.row_sizes), count_steps(plan)
-    return sums_by(plan.parts(), costs[plan.samples], steps * dp).reshape(steps, dp)
+    first_rows = np.searchsorted(plan.row_steps, np.arange(count_steps(plan)))
+    return np.add.reduceat(row_loads(plan, costs), first_rows, axis=1).T
 
 
 def shuffled_loads(plan: Plan, costs: np.ndarray, seed: int) -> np.ndarray:
     """The loads of a plain shuffle: the same samples, dealt in turn to the same number of steps and ranks."""
     dp, steps = len(plan.row_sizes), count_steps(plan)
-    shuffled = np.random.default_rng(seed).permutation(_unparted(plan, costs))
-    parts = np.arange(len(shuffled)) % (steps * dp)
-    return sums_by(parts, shuffled, steps * dp).reshape(steps, dp)
+    shuffled = _shuffled(plan, costs, seed)
+    rounds, rest = divmod(len(shuffled), steps * dp)
+    loads = shuffled[: len(shuffled) - rest].reshape(rounds, steps * dp).sum(axis=0)
+    loads[:rest] += shuffled[len(shuffled) - rest :]
+    return loads.reshape(steps, dp)
 
 
 def filled_loads(plan: Plan, lengths: np.ndarray, costs: np.ndarray, max_tokens: int, seed: int) -> np.ndarray:
@@ -75,19 +82,19 @@ def filled_loads(plan: Plan, lengths: np.ndarray, costs: np.ndarray, max_tokens:
 
     A last step with too few rows for all ranks is left out, as a data loader would, unless it is the only one.
     """
-    dp, sizes = len(plan.row_sizes), _unparted(plan, lengths)
-    order = np.random.default_rng(seed).permutation(len(sizes))
-    offsets = offsets_of(sizes[order])
-    # If a row starts at this sample, the next row starts at that one.
-    next_start = np.searchsorted(offsets, offsets[:-1] + max_tokens, "right") - 1
-    next_start = np.maximum(next_start, np.arange(len(sizes)) + 1).tolist()  # check also measures broken plans
-    starts, start = [], 0
-    while start < len(sizes):
-        starts.append(start)
-        start = next_start[start]
-    rows = np.add.reduceat(_unparted(plan, costs)[order], starts)
+    starts = np.fromiter(_row_starts(offsets_of(_shuffled(plan, lengths, seed)), max_tokens), np.int64)
+    rows = np.add.reduceat(_shuffled(plan, costs, seed), starts)
+    dp = len(plan.row_sizes)
     steps = max(len(rows) // dp, 1)
     return np.append(rows, np.zeros(dp, np.int64))[: steps * dp].reshape(steps, dp)
+
+
+def _row_starts(offsets: np.ndarray, max_tokens: int) -> Iterator[int]:
+    edges, start = offsets.data, 0  # a memoryview gives plain ints, which bisect compares fast
+    while start < len(edges) - 1:
+        yield start
+        reach = min(len(edges), start + max_tokens + 1)  # a sample has at least one token
+        start = bisect_right(edges, edges[start] + max_tokens, start + 2, reach) - 1
 
 
 def baseline_loads(plan: Plan, lengths: np.ndarray, costs: np.ndarray, settings: Json) -> np.ndarray:
@@ -97,10 +104,17 @@ def baseline_loads(plan: Plan, lengths: np.ndarray, costs: np.ndarray, settings:
     return shuffled_loads(plan, costs, settings["seed"])
 
 
+def _shuffled(plan: Plan, values: np.ndarray, seed: int) -> np.ndarray:
+    shuffled = _unparted(plan, values)
+    np.random.default_rng(seed).shuffle(shuffled)
+    return shuffled
+
+
 def _unparted(plan: Plan, values: np.ndarray) -> np.ndarray:
     """The value of each planned sample, or of each pair, by id, and once for each epoch."""
     if plan.has_pairs:
-        return by_pair(values)[np.sort(plan.samples[::2]) // 2]
+        firsts = np.sort(plan.samples[::2])
+        return values[firsts] + values[firsts + 1]
     return values[np.sort(plan.samples)]
 
 
@@ -109,11 +123,6 @@ def idle(loads: np.ndarray) -> float:
     working = int(loads.sum())
     working_or_waiting = int(loads.max(axis=1).sum()) * loads.shape[1]
     return 100 * (working_or_waiting - working) / working if working else 0.0
-
-
-def spread(loads: np.ndarray) -> int:
-    """The heaviest rank's total minus the lightest's."""
-    return int(np.ptp(loads.sum(axis=0)))
 
 
 def default_max_spread(all_loads: int, dp: int) -> int:
@@ -131,22 +140,25 @@ def fewest_rows(lengths: np.ndarray, max_tokens: int) -> int:
 def figures_of(plan: Plan, true_lengths: np.ndarray, settings: Json) -> Json:
     """What balance, check and report say of a plan. `settings` are the shards'. Tokens include the padding."""
     lengths = padded(true_lengths, settings["pad_to"])
-    costs = {"tokens": lengths, "flops": costs_of(lengths, "flops", settings["hidden_size"])}
-    loads = {cost: step_loads(plan, values) for cost, values in costs.items()}
-    shuffled = {cost: baseline_loads(plan, lengths, values, settings) for cost, values in costs.items()}
-    tokens, rows = int(loads["tokens"].sum()), plan.row_sizes.size
+    rank_tokens, rows = row_loads(plan, lengths).sum(axis=1), plan.row_sizes.size
+    tokens = int(rank_tokens.sum())
+    idles, shuffled_idles = {}, {}
+    for cost in get_args(Cost):
+        costs = costs_of(lengths, cost, settings["hidden_size"])
+        idles[cost] = idle(step_loads(plan, costs))
+        shuffled_idles[cost] = idle(baseline_loads(plan, lengths, costs, settings))
     figures = {
         "samples": len(plan.samples),
         "dropped": {reason: len(ids) for reason, ids in plan.dropped.items()},
         "tokens": tokens,
         "padding": tokens - int(true_lengths[plan.samples].sum()),
-        "steps": len(loads["tokens"]),
+        "steps": count_steps(plan),
         "rows": rows,
-        "rank_tokens": loads["tokens"].sum(axis=0).tolist(),
-        "spread": spread(loads["tokens"]),
-        "idle_percent": {cost: idle(loads[cost]) for cost in costs},
+        "rank_tokens": rank_tokens.tolist(),
+        "spread": int(np.ptp(rank_tokens)),
+        "idle_percent": idles,
         "baseline": "shuffle, then fill rows" if settings["batch_size"] is None else "a plain shuffle",
-        "shuffled_idle_percent": {cost: idle(shuffled[cost]) for cost in costs},
+        "shuffled_idle_percent": shuffled_idles,
     }
     if max_tokens := settings["max_tokens"]:
         fewest = fewest_rows(_unparted(plan, lengths), max_tokens)

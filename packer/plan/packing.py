@@ -1,9 +1,8 @@
-"""--max-tokens alone: pack the items into rows, and the rows into steps. Each row is a part.
+"""Draw the steps for --max-tokens alone: pack the items into rows, and the rows into steps. Each row is a part.
 
 1. Fill rows as tightly as can be, and round their number up to a multiple of `dp`.
 2. If the items also fit into that many rows, or fewer, when dealt evenly, take those rows instead.
 3. Rows of like cost share a step, and the steps are shuffled.
-4. Swaps even out each step, and then the totals.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -12,14 +11,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from packer.arrays import divide_up, stable_order, sums_by
-from packer.errors import PackerError
-from packer.options import Planning
-from packer.plan.inputs import Items, Layout
-from packer.plan.measures import fewest_rows, heaviest_parts, token_cost
-from packer.plan.splitting import SEARCHABLE, bundles, fill_empty_rows, longest_first, search_rows
-from packer.plan.swaps import Board, Cap, level
-from packer.plan.totals import Leeway, assign_ranks
+from packer.arrays import divide_up, places_in, stable_order, sums_by
+from packer.plan.inputs import Items
+from packer.plan.measures import fewest_rows
+from packer.plan.splitting import longest_first
+from packer.plan.swaps import level
 
 # Up to this many items, the slower ways are tried too. With more, lengths repeat enough for subset sum alone.
 _FEW_ITEMS = 50_000
@@ -35,39 +31,20 @@ _OFFERS = 32
 _SEARCHED_ITEMS = 3
 
 
-def plan_packed(items: Items, settings: Planning, random: np.random.Generator) -> Layout:
-    assert settings.max_tokens is not None
-    dp, max_tokens = settings.dp, min(settings.max_tokens, int(items.lengths.sum()))
-    rows = _pack_rows(items.lengths, max_tokens, 1 if settings.drop_last else dp, random)
+def draw_rows(items: Items, only_full_steps: bool, random: np.random.Generator) -> tuple[Items, np.ndarray] | None:
+    """The items that are kept, and the part of each. None if too few of them can share a row to fill the last step."""
+    assert items.settings.max_tokens
+    dp, max_tokens = items.settings.dp, min(items.settings.max_tokens, int(items.lengths.sum()))
+    rows = _pack_rows(items.lengths, max_tokens, 1 if only_full_steps else dp, random)
     if rows is None:
-        raise PackerError(
-            f"{len(items):,} {items.noun} cannot give {dp} ranks the same number of rows with none empty: "
-            f"too few of them can share a row of {max_tokens:,} tokens.",
-            f"Pass --drop-last, a larger --max-tokens, or a --dp that divides {len(items)}.",
-        )
-    steps, left_over = divmod(_count(rows), dp)
-    if not steps:
-        raise PackerError(
-            f"--drop-last leaves nothing: a full step takes {dp} rows, and the data fills {left_over}.",
-            "Leave out --drop-last (with --from-step, pass --no-drop-last), or lower --max-tokens or --dp.",
-        )
-    if left_over:
+        return None
+    if left_over := _count(rows) % dp:
         kept = np.flatnonzero(~np.isin(rows, _emptiest_first(rows, items.lengths)[:left_over]))
         items = items[kept]
         _, rows = np.unique(rows[kept], return_inverse=True)  # numbered from 0 again
-
-    parts = _rows_to_parts(rows, items.costs, dp, random)
-    # By tokens, a swap that raises no step's heaviest row keeps the cap by itself.
-    cap = None if settings.cost == "tokens" else Cap(items.lengths, max_tokens)
-    leeway = None
-    if settings.method == "best":
-        parts = level(items.costs, parts, steps, dp, None, cap)
-        heaviest = heaviest_parts(parts, items.costs, steps, dp)
-        to_pass = np.full_like(heaviest, max_tokens) if settings.cost == "tokens" else heaviest
-        half_a_percent_more = heaviest + heaviest // 200 + 1
-        leeway = Leeway(np.minimum(to_pass, half_a_percent_more), to_pass, token_cost(settings), across_steps=True)
-    parts = assign_ranks(Board(items.costs, parts, steps * dp, None, cap), dp, leeway)
-    return Layout(items, parts, np.zeros_like(items.samples))
+    if not len(items):
+        return items, rows
+    return items, _rows_to_parts(_level_emptiest_rows(items.lengths, rows, dp), items.costs, dp, random)
 
 
 def _pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.Generator) -> np.ndarray | None:
@@ -75,12 +52,6 @@ def _pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.
     fewest_steps = divide_up(fewest_rows(lengths, max_tokens), dp)
     rows = _tight_rows(lengths, max_tokens, fewest_steps * dp)
     steps = divide_up(_count(rows), dp)
-    if steps * dp > len(lengths):  # too few items to give each of those rows one
-        steps -= 1
-        shared = _share_rows(lengths, max_tokens, steps * dp)
-        if shared is None:
-            return None
-        rows = shared
 
     # Dealt rows are the best: they are even, and each mixes long and short items. Bisect for the fewest that fit.
     has_few_items = len(lengths) <= _FEW_ITEMS
@@ -92,11 +63,11 @@ def _pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.
             fewest_steps = middle + 1
         else:
             dealt, steps = fewer, middle
+    if steps * dp > len(lengths):  # too few items to give each of those rows one
+        return None
     if dealt is None and (has_few_items or len(lengths) >= _ITEMS_A_ROW * steps * dp):
         dealt = _deal(lengths, max_tokens, steps * dp, random)
-    if dealt is not None:
-        return dealt
-    return _level_emptiest_rows(lengths, fill_empty_rows(rows, steps * dp), dp)
+    return _fill_empty_rows(rows, steps * dp) if dealt is None else dealt
 
 
 def _tight_rows(lengths: np.ndarray, max_tokens: int, good_enough: int) -> np.ndarray:
@@ -126,27 +97,20 @@ def _longest_apart(lengths: np.ndarray, max_tokens: int, count: int) -> np.ndarr
     return rows
 
 
-def _share_rows(lengths: np.ndarray, max_tokens: int, count: int) -> np.ndarray | None:
-    """`count` rows for a few more items than that: the shortest share, and each of the others has a row to itself."""
-    order = np.argsort(lengths, kind="stable")
-    shared = next(bundles(lengths[order].tolist(), len(lengths) - count, max_tokens, len(lengths)), None)
-    if shared is None:
-        return None
-    rows = np.empty_like(order)
-    rows[order] = [*shared, *range(max(shared) + 1, count)]
-    return rows
-
-
 def _deal(lengths: np.ndarray, max_tokens: int, count: int, random: np.random.Generator) -> np.ndarray | None:
     """`count` rows that are as even as can be, if they come out within the cap."""
     # Starting from blurred lengths lets the seed decide which items share a row, even if no two are equally long.
     blurred = lengths + random.integers(lengths // 32 + 1)
     rows = _level_rows(lengths, np.array(longest_first(blurred.tolist(), count, None)), count)
-    if sums_by(rows, lengths, count).max() <= max_tokens:
-        return rows
-    if len(lengths) <= SEARCHABLE and (found := search_rows(lengths.tolist(), count, max_tokens, len(lengths))):
-        return _level_rows(lengths, fill_empty_rows(np.array(found), count), count)
-    return None
+    return rows if sums_by(rows, lengths, count).max() <= max_tokens else None
+
+
+def _fill_empty_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    """Give each of the new rows up to `count` an item from a row that has several. The last rows are the least full."""
+    spare = np.flatnonzero(places_in(rows) > 0)
+    new_rows = np.arange(_count(rows), count)
+    rows[spare[np.argsort(-rows[spare], kind="stable")][: len(new_rows)]] = new_rows
+    return rows
 
 
 def _level_emptiest_rows(lengths: np.ndarray, rows: np.ndarray, dp: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from packer.arrays import stable_order
+from packer.arrays import offsets_of, stable_order
 from packer.errors import PackerError, UsageError, plural
 from packer.model import Json, Plan
 from packer.plan.inputs import Epoch
@@ -25,7 +25,7 @@ class Past:
     def __init__(self, tokens: TokensFolder, step: int) -> None:
         self.shards = shards = _present_shards(tokens, step)
         self.step = step
-        self._steps = _samples_by_step(shards.plan(), shards.first_step)
+        self._steps = _Steps(shards.plan(), shards.first_step)
         self._edges = [*shards.epoch_starts, shards.end_step]
         # The rest of the first epoch may have been dropped whole. Then no step is in it, but it is not over.
         self.epoch = shards.first_epoch if step == shards.first_step else bisect_right(self._edges, step) - 1
@@ -101,8 +101,7 @@ class Past:
         """Of each sample, whether the epoch that the run is in has trained it."""
         shards = self.shards
         is_trained = shards.trained_before(count) if self.epoch == shards.first_epoch else np.zeros(count, bool)
-        for step in range(max(self.epoch_starts[-1], shards.first_step), self.step):
-            is_trained[self._steps[step]] = True
+        is_trained[self._steps.samples(max(self.epoch_starts[-1], shards.first_step), self.step)] = True
         return is_trained
 
     @cached_property
@@ -113,15 +112,15 @@ class Past:
         if self._ran["drop_last"] or not self._ran["batch_size"]:
             return []
         return [
-            {"epoch": epoch, "step": step, "samples": sorted(self._steps[step].tolist())}
+            {"epoch": epoch, "step": step, "samples": self._steps.listed(step)}
             for epoch in range(self.epoch, len(self._edges) - 1)
             for step in range(max(self.step, self._edges[epoch]), self._edges[epoch + 1])[-2:]
         ]
 
     def _changed_steps(self, plan: Plan, dp: int) -> list[str]:
-        steps = _samples_by_step(plan, self.step)
+        steps = _Steps(plan, self.step)
         for last in self._last_steps:
-            if last["step"] in steps and sorted(steps[last["step"]].tolist()) != last["samples"]:
+            if steps.listed(last["step"]) not in ([], last["samples"]):
                 return [
                     f"step {last['step']} holds other samples than it did, as others of its epoch may, since the short "
                     f"steps at its end could not be split between {dp} ranks as they were. Each sample is still "
@@ -130,10 +129,21 @@ class Past:
         return []
 
 
-def _samples_by_step(plan: Plan, first_step: int) -> dict[int, np.ndarray]:
-    steps = plan.parts() // len(plan.row_sizes)
-    in_order = plan.samples[stable_order(steps)]
-    return dict(enumerate(np.split(in_order, np.bincount(steps).cumsum()[:-1]), first_step))
+class _Steps:
+    """The samples of a plan, step by step."""
+
+    def __init__(self, plan: Plan, first_step: int) -> None:
+        steps = plan.parts() // len(plan.row_sizes)
+        self._in_order, self._starts = plan.samples[stable_order(steps)], offsets_of(np.bincount(steps))
+        self._first_step = first_step
+
+    def samples(self, first: int, end: int) -> np.ndarray:
+        """Those of the steps from `first` and before `end`. A step outside the plan has none."""
+        start, stop = self._starts.take([first - self._first_step, end - self._first_step], mode="clip")
+        return self._in_order[start:stop]
+
+    def listed(self, step: int) -> list[int]:
+        return sorted(self.samples(step, step + 1).tolist())
 
 
 def _keeps_steps(before: Json, now: Json) -> bool:

@@ -7,31 +7,19 @@ The costs 8 7 6 5 4, in two parts:
     best   the better of those, and then swaps                   6+5+4 = 15 and 8+7 = 15
 
 The two classic methods work on plain ints, which beats NumPy at the size of a step.
-
-Where there are few items, a search finds what those rules of thumb can miss. The lengths 5 4 3 3 3 2 fit into two rows
-of 10, as 5+3+2 and 4+3+3. Best fit starts with 5+4, and so needs three.
 """
 
 from bisect import insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from heapq import heapify, heappop, heapreplace
 from typing import NamedTuple
 
 import numpy as np
 
-from packer.arrays import places_in, slices_of, sums_by
+from packer.arrays import slices_of
 from packer.options import Method
 from packer.plan.measures import heaviest_parts
 from packer.plan.swaps import level
-
-# In a longer plan, the few steps that a search would improve are not worth its time.
-_SEARCHED_STEPS = 256
-# More items than this are left to the heuristics.
-SEARCHABLE = 24
-# Up to this many, a search nearly always ends well within its bound.
-EASY = 12
-_MOST_TRIES = 2000
-_MOST_BUNDLED = 16 * SEARCHABLE
 
 
 class Split(NamedTuple):
@@ -61,17 +49,18 @@ def split_steps(costs: np.ndarray, step_sizes: np.ndarray, dp: int, max_items: i
     lpt_is_better = lpt.ceilings < kk.ceilings
     parts = np.where(lpt_is_better[step_of], lpt.parts, kk.parts)
     parts = level(costs, parts, steps, dp, max_items, None)
-    if steps <= _SEARCHED_STEPS:
-        for step in np.flatnonzero(step_sizes <= EASY):
-            own, first_part = step_of == step, step * dp
-            parts[own] = first_part + search_lighter(costs[own], parts[own] - first_part, dp, max_items)
     return Split(parts, np.minimum(lpt.ceilings, kk.ceilings))
 
 
-def deal_evenly(lengths: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
-    """Split each run of `sizes` items into `count` even rows of any number of items. Rows are numbered throughout."""
-    split = _split_each(lengths, sizes, count, lambda run: longest_first(run, count, None))
-    return level(lengths, split.parts, len(sizes), count, None, None)
+def deal_evenly(lengths: np.ndarray, sizes: np.ndarray, count: int, max_tokens: int) -> np.ndarray:
+    """Split each run of `sizes` items into `count` rows, within the cap if swaps can. Rows are numbered throughout."""
+    rows, longest_rows = _split_each(lengths, sizes, count, lambda run: longest_first(run, count, None))
+    over = np.flatnonzero(longest_rows > max_tokens)
+    if len(over):
+        items = (longest_rows > max_tokens).repeat(sizes)
+        shifts = (count * (over - np.arange(len(over)))).repeat(sizes[over])  # as if these runs were all
+        rows[items] = shifts + level(lengths[items], rows[items] - shifts, len(over), count, None, None)
+    return rows
 
 
 def _split_each(costs: np.ndarray, sizes: np.ndarray, dp: int, split_one: Callable[[list[int]], list[int]]) -> Split:
@@ -151,75 +140,3 @@ def karmarkar_karp(costs: list[int], count: int, equal_size: bool) -> list[int]:
     for ours, theirs in reversed(joins):
         parts[theirs & first_item] = parts[ours & first_item]
     return parts
-
-
-def search_rows(lengths: list[int], count: int, max_tokens: int, max_items: int) -> list[int] | None:
-    """The row of each item, in at most `count` rows; None if a bounded search finds none."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    shortest = lengths[order[-1]]
-    rows = [0] * len(lengths)
-    spaces, sizes = [max_tokens] * count, [0] * count
-    tries_left = _MOST_TRIES
-
-    def place(done: int, spare: int) -> bool:
-        """Try each row for the next item. `spare` is how much space may yet go to waste."""
-        nonlocal tries_left
-        if done == len(order):
-            return True
-        tries_left -= 1
-        item = order[done]
-        length = lengths[item]
-        tried = set()  # two rows with the same space and size are one choice
-        for row, space in enumerate(spaces):
-            if space < length or sizes[row] == max_items or (space, sizes[row]) in tried or tries_left < 0:
-                continue
-            tried.add((space, sizes[row]))
-            wasted = space - length if space - length < shortest else 0
-            if wasted > spare:
-                continue
-            rows[item] = row
-            spaces[row] -= length
-            sizes[row] += 1
-            if place(done + 1, spare - wasted):
-                return True
-            spaces[row] += length
-            sizes[row] -= 1
-        return False
-
-    return rows if place(0, count * max_tokens - sum(lengths)) else None
-
-
-def search_lighter(costs: np.ndarray, parts: np.ndarray, count: int, max_items: int) -> np.ndarray:
-    """The split with the lightest heaviest part that a search finds. Swaps miss one that takes three parts to reach."""
-    while True:
-        heaviest = int(sums_by(parts, costs, count).max())
-        lighter = search_rows(costs.tolist(), count, heaviest - 1, max_items)
-        if lighter is None:
-            return parts
-        parts = fill_empty_rows(np.array(lighter), count)
-
-
-def bundles(ascending: list[int], saving: int, max_tokens: int, max_items: int) -> Iterator[list[int]]:
-    """Ways to put the first few lengths into `saving` rows fewer than one each: the row of each of those."""
-    if 2 * saving <= len(ascending) and max_items > 1:
-        # Pairs, the shortest with the longest.
-        pair_lengths = (ascending[row] + ascending[2 * saving - 1 - row] for row in range(saving))
-        if all(length <= max_tokens for length in pair_lengths):
-            yield [*range(saving), *reversed(range(saving))]
-    # Then ever fewer rows, with ever more items in each.
-    for count in range(min(saving - 1, len(ascending) - saving), 0, -1):
-        lengths = ascending[: saving + count]
-        if len(lengths) <= min(count * max_items, _MOST_BUNDLED) and lengths[-1] <= max_tokens:
-            rows = search_rows(lengths, count, max_tokens, max_items)
-            if rows and len(set(rows)) == count:
-                yield rows
-
-
-def fill_empty_rows(rows: np.ndarray, count: int) -> np.ndarray:
-    """Give each empty one of `count` rows an item from a row that has several."""
-    empty = np.flatnonzero(np.bincount(rows, minlength=count) == 0)
-    spare = np.flatnonzero(places_in(rows) > 0)
-    from_last_rows = spare[np.argsort(-rows[spare], kind="stable")]  # those are the least full
-    rows = rows.copy()
-    rows[from_last_rows[: len(empty)]] = empty
-    return rows

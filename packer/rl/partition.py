@@ -9,7 +9,7 @@ from packer.arguments import checked
 from packer.arrays import divide_up, slices_of, stable_order, sums_by
 from packer.options import Count
 from packer.plan.measures import MAX_TOTAL_COST
-from packer.plan.splitting import EASY, karmarkar_karp, longest_first, search_lighter
+from packer.plan.splitting import karmarkar_karp, longest_first
 from packer.plan.swaps import Cap, level
 
 # Up to this many lengths, swaps from a second start are cheap enough to try in any case.
@@ -59,8 +59,6 @@ def _split(lengths: np.ndarray, count: int, equal_size: bool) -> np.ndarray:
         start = min(filter(keeps_blanks_apart, [kk, lpt]), key=heaviest)
         if heaviest(start) < heaviest(parts) or real <= _SHORT_LIST:
             parts = min(parts, level(lengths, start, 1, count, max_items, cap), key=heaviest)
-        if real <= EASY and not blanks:
-            parts = search_lighter(lengths, parts, count, max_items or real)
     return parts[blanks:]
 
 

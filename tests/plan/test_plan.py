@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from packer.errors import PackerError, UsageError
 from packer.model import Plan
 from packer.options import Planning
-from packer.plan.inputs import Samples
-from packer.plan.measures import costs_of, fewest_rows, idle, shuffled_loads, spread, step_loads
+from packer.plan import planner
+from packer.plan.inputs import Epoch, Samples
+from packer.plan.measures import costs_of, fewest_rows, idle, shuffled_loads, step_loads
 from packer.plan.planner import make_plan
 
 DEFAULTS = Planning(dp=8, batch_size=8, hidden_size=576)
@@ -68,6 +69,10 @@ def plan_of(lengths, groups=None, **flags):
     if not (asked.batch_size and asked.max_tokens):
         assert plan.row_steps[-1] == len(plan.row_steps) - 1
     return plan
+
+
+def spread(loads):
+    return np.ptp(loads.sum(axis=0))
 
 
 def loads_of(lengths, **flags):
@@ -134,6 +139,32 @@ def test_the_seed_decides_which_samples_share_a_packed_row():
     assert len(first & second) < len(first) / 4
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_blocks_change_no_step_of_a_batch_and_cost_no_balance(mode, drop_last, monkeypatch):
+    lengths = chat_lengths(3003)
+    whole = plan_of(lengths, drop_last=drop_last, **mode)
+    monkeypatch.setattr(planner, "BLOCK_ITEMS", 700)
+    plan = plan_of(lengths, drop_last=drop_last, **mode)
+    blocks = planner._plan_blocks(
+        Samples(lengths), replace(DEFAULTS, **{"batch_size": None} | mode, drop_last=drop_last), Epoch()
+    )
+    spreads = [spread(step_loads(block, lengths)) for block in blocks]
+    assert len(spreads) == 4 and spread(step_loads(plan, lengths)) <= max(spreads) <= 2
+    assert (
+        steps_of(plan) == steps_of(whole) if "batch_size" in mode else len(plan.row_steps) <= len(whole.row_steps) + 1
+    )
+
+
+def test_the_rest_of_an_epoch_keeps_its_steps_though_its_blocks_differ(monkeypatch):
+    monkeypatch.setattr(planner, "BLOCK_ITEMS", 100)
+    lengths = chat_lengths(503)
+    steps = steps_of(plan_of(lengths, dp=3, batch_size=4))
+    is_trained = np.isin(np.arange(503), list(set().union(*steps[:5])))
+    epoch = Epoch(0, is_trained, [sorted(step) for step in steps[-2:]])
+    assert steps_of(make_plan(Samples(lengths), Planning(dp=2, batch_size=6), epoch)) == steps[5:]
+
+
 def test_a_short_tail_is_shared_over_the_last_two_steps():
     assert [len(step) for step in steps_of(plan_of(chat_lengths(131), batch_size=8))] == [64, 32, 35]
 
@@ -187,8 +218,8 @@ def test_packing_finds_the_only_samples_that_can_share_a_row():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_both_caps_fetch_the_only_samples_that_can_share_a_row_into_the_tail(seed):
-    plan = plan_of([30, 30, 40] + [100] * 199, dp=4, batch_size=4, max_tokens=100, seed=seed)
-    assert {0, 1, 2} in [set(rows[row]) for rows in rows_of(plan) for row in range(len(rows))]
+    plan = plan_of([30, 40, 60, 70] + [100] * 198, dp=4, batch_size=4, max_tokens=100, seed=seed)
+    assert sorted(sorted(row) for rows in rows_of(plan) for row in rows if len(row) > 1) == [[0, 3], [1, 2]]
 
 
 def test_a_large_batch_is_cut_into_about_the_fewest_rows():
@@ -207,8 +238,8 @@ def test_caps_far_beyond_the_data_do_no_harm():
     [
         ([5, 90, 99], {"dp": 1, "max_tokens": 80}, r"sample 1 has 90 tokens.*long: 2\.\nRaise --max-tokens to 99"),
         ([5, 5, 5], {"batch_size": 8}, r"8 ranks need .* has 3\.\nPass --dp 3 or less"),
-        ([5] * 11, {"batch_size": 1}, r"\nPass --drop-last to leave out 3 samples, a larger --batch-size"),
-        ([5] * 11, {"max_tokens": 9}, r"too few of them can share a row of 9 tokens\.\nPass --drop-last"),
+        ([5] * 11, {"batch_size": 1}, r"\nPass a larger --batch-size, --drop-last to"),
+        ([5] * 11, {"max_tokens": 9}, r"11 samples cannot give 8 .*\nPass a larger --max-tokens, --drop-last"),
         ([5] * 11, {"batch_size": 2, "max_tokens": 9}, r"\nPass a larger --max-tokens, or a --dp that divides 11"),
         ([5] * 11, {"batch_size": 2, "drop_last": True}, r"--drop-last leaves nothing: a full step takes 16 samples"),
         ([5] * 11, {"max_tokens": 50, "drop_last": True}, r"--drop-last leaves nothing: a full step takes 8 rows"),

@@ -72,9 +72,9 @@ def test_kk_gives_the_parts_of_verl_and_the_default_is_never_heavier(problem):
 
 
 @given(st.lists(st.integers(1, 2000), min_size=8, max_size=8), st.sampled_from([2, 4]), st.booleans())
-def test_a_few_lengths_are_split_as_evenly_as_can_be(lengths, count, equal_size):
+def test_a_few_lengths_are_split_within_a_few_percent_of_the_best(lengths, count, equal_size):
     parts = get_seqlen_balanced_partitions(lengths, count, equal_size)
-    assert heaviest(lengths, parts) == lightest_split(lengths, count, 8 // count if equal_size else 8)
+    assert heaviest(lengths, parts) <= 1.05 * lightest_split(lengths, count, 8 // count if equal_size else 8)
 
 
 @pytest.mark.parametrize(("count", "equal_size"), [(8, True), (8, False), (512, True), (77, True)])
