@@ -6,6 +6,7 @@ A shard is one rank's rows in training order. A row is samples laid end to end, 
     seq_lengths  [3, 2]
     input_ids    [   7,    8, 9,    4, 6]
     labels       [-100, -100, 9, -100, 6]
+    loss_weights [   0,    0, 1,    0, 2]    only if some weight is neither 0 nor 1
 
 With --pad-to 2 and the pad id 0, the same row is:
 
@@ -18,7 +19,7 @@ With --pad-to 2 and the pad id 0, the same row is:
 import base64
 import shlex
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 import pyarrow as pa
@@ -28,11 +29,11 @@ from packer.arrays import offsets_of, padded, ranges_of, sums_of
 from packer.errors import PackerError
 from packer.model import NO_LOSS, Json, Plan
 from packer.options import Planning
-from packer.store.arrow import flat, lists, map_verified, numbers, sizes_of, view
+from packer.store.arrow import binaries, flat, lists, map_verified, numbers, sizes_of, view
 from packer.store.manifest import fingerprint, read_manifest
 from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture
-from packer.store.tokens import TokensFolder, labels_of, spans_of
+from packer.store.tokens import TokensFolder, batch_weights, flat_floats, labels_of, spans_of
 
 MAPPED_FILES = 30_000  # Linux allows a process 65,530 mappings
 TRUE_LENGTHS = "true_lengths"
@@ -48,11 +49,20 @@ def shard_name(rank: int) -> str:
     return f"rank-{rank:05}.arrow"
 
 
+def own_column(name: str, kept: list[str]) -> str:
+    """Data often has a field `sources` or `loss_weights`. If it is kept, packer's own column gives way."""
+    return own_column(f"{name}_", kept) if name in kept else name
+
+
 class _TokensFile:
     """One file of tokens/, with a quick way to each of its samples."""
 
-    def __init__(self, batch: pa.RecordBatch) -> None:
-        self.batch = batch
+    def __init__(self, tokens: TokensFolder, index: int, verified: bool) -> None:
+        self.batch = batch = tokens.batch(index, verified)
+        self._paths = paths = batch.column("source")
+        self._only_source = tokens.files[index].get("source", "").encode()
+        if not self._only_source and paths[0] == paths[-1]:
+            self._only_source = self.source(0)
         self._ids = flat(batch.column("input_ids"))
         self._id_offsets = offsets_of(sizes_of(batch.column("input_ids")))
         self._spans, counts = spans_of(batch)
@@ -64,16 +74,25 @@ class _TokensFile:
     def spans(self, line: int) -> np.ndarray:
         return self._spans[self._span_offsets[line] : self._span_offsets[line + 1]]
 
+    def source(self, line: int) -> bytes:
+        """The recipe's source, or outside a build the name of the data file."""
+        return self._only_source or PurePath(self._paths[line].as_py()).name.encode()
+
 
 class RowMaker:
     """Gathers samples into rows. The caller has verified tokens/, and holds the lock that keeps other runs out."""
 
     def __init__(self, tokens: TokensFolder, pad_to: int, pad_id: int) -> None:
         self.tokens, self.pad_to, self.pad_id = tokens, pad_to, pad_id
-        self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens.batch(index, verified=False)))
+        self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens, index, verified=False))
 
-    def rows(self, samples: np.ndarray, row_sizes: np.ndarray, steps: np.ndarray) -> pa.RecordBatch:
-        """Row i holds the next `row_sizes[i]` of `samples`, and belongs to `steps[i]`."""
+    def rows(
+        self, samples: np.ndarray, row_sizes: np.ndarray, steps: np.ndarray, step_weights: np.ndarray | None = None
+    ) -> pa.RecordBatch:
+        """Row i holds the next `row_sizes[i]` of `samples`, and belongs to `steps[i]`, which weighs `step_weights[i]`.
+
+        Tokens with no weights but 0 and 1 need no `step_weights`.
+        """
         indexes = np.searchsorted(self.tokens.starts, samples, "right") - 1
         files = map(self._file, indexes.tolist())
         lines = (samples - self.tokens.starts[indexes]).tolist()
@@ -99,9 +118,17 @@ class RowMaker:
             "sample_ids": lists(numbers(samples, np.int64), row_sizes),
             "step": numbers(steps, np.int64),
         }
+        kept = self.tokens.kept
+        sources = binaries([file.source(line) for file, line in places]).view(pa.string())
+        columns[own_column("sources", kept)] = lists(sources, row_sizes)
+        if step_weights is not None:
+            weights = np.concatenate([batch_weights(file.batch.slice(line, 1)) for file, line in places])
+            weights = _pad(weights, lengths, seq_lengths, 0)
+            columns[own_column("loss_weights", kept)] = lists(numbers(weights, np.float32), row_lengths)
+            columns[own_column("step_weight", kept)] = numbers(step_weights, np.float64)
         if self.pad_to > 1:
             columns[TRUE_LENGTHS] = lists(numbers(lengths), row_sizes)
-        for name in self.tokens.kept:
+        for name in kept:
             values = pa.concat_arrays([file.batch.column(name).slice(line, 1) for file, line in places])
             columns[name] = lists(values, row_sizes)
         return pa.record_batch(columns)
@@ -138,6 +165,7 @@ class ShardsFolder:
         self.history: list[Json] = [*self._resumed["earlier_settings"], self.settings]  # of each plan of the run
         self.kept: list[str] = self.manifest["kept_fields"]
         self.task: str = self.manifest["task"]
+        self.is_weighted: bool = self.manifest.get("weighted", False)  # whether some weight is neither 0 nor 1
         self.dp = len(self.manifest["files"])
         self.is_packed: bool = self.manifest["counts"]["samples"] > self.manifest["counts"]["rows"]
         self._passed: set[tuple] = set()
@@ -176,6 +204,29 @@ class ShardsFolder:
     def true_lengths(self, rows: pa.RecordBatch) -> np.ndarray:
         """The length of each sample of these rows, without its padding."""
         return flat(rows.column(TRUE_LENGTHS if self.pad_to > 1 else "seq_lengths"))
+
+    def loss_weights(self, rows: pa.RecordBatch) -> np.ndarray:
+        """The weight of each token of these rows, in line with their labels."""
+        if self.is_weighted:
+            return flat_floats(rows.column(own_column("loss_weights", self.kept)))
+        return (flat(rows.column("labels")) != NO_LOSS).astype(np.float32)
+
+    def step_weights(self, rows: pa.RecordBatch) -> np.ndarray:
+        """For each of these rows, the sum of the weights in its whole step on all ranks."""
+        if self.is_weighted:
+            return view(rows.column(own_column("step_weight", self.kept)))
+        trained = self.manifest["trained_tokens_by_step"]
+        return np.array([trained[step] for step in view(rows.column("step"))], np.float64)
+
+    def sources(self, rows: pa.RecordBatch) -> list[str]:
+        """The source of each sample of these rows. Before format 3, only tokens/ knew it."""
+        if (name := own_column("sources", self.kept)) in rows.schema.names:
+            return [source for row in rows.column(name).to_pylist() for source in row]
+        samples = flat(rows.column("sample_ids")).tolist()
+        if self.tokens is None:
+            return ["unknown"] * len(samples)
+        places = map(self.tokens.place_of, samples)
+        return [_TokensFile(self.tokens, index, verified=True).source(line).decode() for index, line in places]
 
     def plan(self) -> Plan:
         """As the files have it, but with its steps counted from 0. The files must agree on the steps."""

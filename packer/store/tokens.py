@@ -1,11 +1,14 @@
 """The tokens/ folder: how samples become its columns, how a finished one is read, and how a sample gets its labels.
 
 A sample is its ids and the sorted [start, end) spans that have no loss. Nothing predicts a sample's first token, so
-that never has loss either:
+that never has loss either. A token with loss has the weight 1, unless it lies in a weighted span:
 
-    input_ids      [   7,    8,  9, 10,   11]
-    no_loss_spans  [[0, 2], [4, 5]]
-    labels         [-100, -100,  9, 10, -100]
+    input_ids       [   7,    8, 9,  10,   11]
+    no_loss_spans   [[0, 2], [4, 5]]
+    weighted_spans  [[3, 4]]
+    span_weights    [0.5]
+    labels          [-100, -100, 9,  10, -100]
+    loss_weights    [   0,    0, 1, 0.5,    0]
 """
 
 import json
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from packer.arrays import offsets_of, sums_of
+from packer.arrays import offsets_of, ranges_of, sums_of
 from packer.errors import PackerError
 from packer.model import NO_LOSS, Json, Samples
 from packer.store.arrow import binaries, flat, lists, map_stream, map_verified, numbers, sizes_of, view
@@ -48,15 +51,12 @@ def to_batch(samples: Samples, origins: Origins, types: Json) -> pa.RecordBatch:
     turn_ends = samples.span_ends[samples.turn_ends + samples.first_spans().repeat(samples.turn_counts)]
     warnings = np.zeros(len(samples.lengths), np.int32)
     np.bitwise_or.at(warnings, samples.warnings[:, 0], samples.warnings[:, 2])
-    no_loss_spans, role_ends, roles = _span_columns(samples)
     columns = {
         "input_ids": lists(numbers(samples.ids), samples.lengths),
-        "no_loss_spans": no_loss_spans,
+        **_span_columns(samples),
         "source": binaries([source.encode() for source in origins.sources]).view(pa.string()),
         "line": numbers(origins.lines, np.int64),
         "record_hash": numbers(origins.hashes, np.int64),
-        "role_ends": role_ends,
-        "roles": roles,
         "turn_ends": lists(numbers(turn_ends), samples.turn_counts),
         "notes": numbers(warnings),  # the stored name of the warnings
         "full_length": numbers(origins.full_lengths),
@@ -67,7 +67,7 @@ def to_batch(samples: Samples, origins: Origins, types: Json) -> pa.RecordBatch:
     return pa.record_batch(columns)
 
 
-def _span_columns(samples: Samples) -> tuple[pa.Array, pa.Array, pa.Array]:
+def _span_columns(samples: Samples) -> dict[str, pa.Array]:
     """Spans with no token go, and neighbours that are alike become one."""
     starts = samples.span_starts()
     filled = samples.span_ends > starts
@@ -77,16 +77,21 @@ def _span_columns(samples: Samples) -> tuple[pa.Array, pa.Array, pa.Array]:
     def for_each_sample(values: pa.Array, spans: np.ndarray) -> pa.Array:
         return lists(values, np.bincount(owners[spans], minlength=len(samples.lengths)))
 
-    is_masked = samples.weights[filled] == 0
-    first, last = _runs(is_masked, owners)
-    first, last = first[is_masked[first]], last[is_masked[last]]
-    pairs = pa.FixedSizeListArray.from_arrays(numbers(np.stack([starts[first], ends[last]], 1)), 2)
+    first, last = _runs(samples.weights[filled], owners)
+    pairs, weights = np.stack([starts[first], ends[last]], 1), samples.weights[filled][first]
+    is_masked, is_weighted = weights == 0, (weights != 0) & (weights != 1)
     _, role_last = _runs(roles, owners)
-    return (
-        for_each_sample(pairs, first),
-        for_each_sample(numbers(ends[role_last]), role_last),
-        for_each_sample(numbers(roles[role_last], np.int8), role_last),
-    )
+    return {
+        "no_loss_spans": for_each_sample(_pairs(pairs[is_masked]), first[is_masked]),
+        "weighted_spans": for_each_sample(_pairs(pairs[is_weighted]), first[is_weighted]),
+        "span_weights": for_each_sample(numbers(weights[is_weighted], np.float32), first[is_weighted]),
+        "role_ends": for_each_sample(numbers(ends[role_last]), role_last),
+        "roles": for_each_sample(numbers(roles[role_last], np.int8), role_last),
+    }
+
+
+def _pairs(spans: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(numbers(spans), 2)
 
 
 def _runs(values: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -96,9 +101,9 @@ def _runs(values: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return np.append(0, last[:-1] + 1), last
 
 
-def spans_of(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-    """The no-loss spans of all samples as pairs, and how many each sample has."""
-    column = batch.column("no_loss_spans")
+def spans_of(batch: pa.RecordBatch, name: str = "no_loss_spans") -> tuple[np.ndarray, np.ndarray]:
+    """The spans of all samples as pairs, and how many each sample has."""
+    column = batch.column(name)
     offsets = view(column.offsets)
     pairs = view(column.values.values).reshape(-1, 2)
     return pairs[offsets[0] : offsets[-1]], np.diff(offsets)
@@ -127,6 +132,35 @@ def trained_counts(batch: pa.RecordBatch) -> np.ndarray:
     after_the_first = sizes_of(batch.column("input_ids")) - 1
     masked_after_the_first = sums_of(spans[:, 1] - np.maximum(spans[:, 0], 1), counts)
     return after_the_first - masked_after_the_first
+
+
+def flat_floats(column: pa.Array) -> np.ndarray:
+    offsets = view(column.offsets)
+    return np.from_dlpack(column.values)[offsets[0] : offsets[-1]]
+
+
+def has_weights(batch: pa.RecordBatch) -> bool:
+    """Whether some weight is neither 0 nor 1. Before format 3, none could be."""
+    return "span_weights" in batch.schema.names and bool(sizes_of(batch.column("span_weights")).any())
+
+
+def batch_weights(batch: pa.RecordBatch) -> np.ndarray:
+    """The weight of each token of the samples, laid end to end. It is 0 where the label is -100."""
+    weights = (batch_labels(batch) != NO_LOSS).astype(np.float32)
+    if has_weights(batch):
+        spans, counts = spans_of(batch, "weighted_spans")
+        starts = offsets_of(sizes_of(batch.column("input_ids")))[:-1].repeat(counts) + spans[:, 0]
+        sizes = spans[:, 1] - spans[:, 0]
+        weights[ranges_of(starts, sizes)] *= flat_floats(batch.column("span_weights")).repeat(sizes)
+    return weights
+
+
+def sample_weights(batch: pa.RecordBatch) -> np.ndarray:
+    """For each sample, the sum of its tokens' weights."""
+    if not has_weights(batch):
+        return trained_counts(batch).astype(np.float64)
+    starts = offsets_of(sizes_of(batch.column("input_ids")))[:-1]
+    return np.add.reduceat(batch_weights(batch), starts, dtype=np.float64)
 
 
 def ends_record(batch: pa.RecordBatch) -> np.ndarray:
@@ -185,14 +219,27 @@ class TokensFolder:
             trained.append(trained_counts(batch))
         return np.concatenate(lengths, dtype=np.int64), np.concatenate(trained, dtype=np.int64)
 
+    @cached_property
+    def is_weighted(self) -> bool:
+        return any(map(has_weights, self.batches()))
+
+    def weights(self) -> np.ndarray:
+        """Of each sample: the sum of its tokens' weights."""
+        return np.concatenate([sample_weights(batch) for batch in self.batches()])
+
     def group_values(self, field: str) -> Iterator[tuple[str | None, int, Any]]:
         """Of each sample: its recipe's source, its copy and its value. No group spans two sources, or two copies."""
         for file, batch in zip(self.files, self.batches(), strict=True):
             yield from ((file.get("source"), file.get("copy", 0), value) for value in batch.column(field).to_pylist())
 
-    def sample(self, number: int) -> pa.RecordBatch:
+    def place_of(self, number: int) -> tuple[int, int]:
+        """The file of a sample, and its line there."""
         index = int(np.searchsorted(self.starts, number, "right")) - 1
-        return self.batch(index).slice(number - self.starts[index], 1)
+        return index, int(number - self.starts[index])
+
+    def sample(self, number: int) -> pa.RecordBatch:
+        index, line = self.place_of(number)
+        return self.batch(index).slice(line, 1)
 
     def describe(self, number: int) -> str:
         sample = self.sample(number)
