@@ -74,10 +74,11 @@ def balance(options: Balance) -> Json:
             "tokens_fingerprint": tokens.fingerprint,
             "task": tokens.task,
             "kept_fields": tokens.kept,
+            "weighted": tokens.is_weighted,
             "pad_id": facts.pad_id,
             "architecture": tokens.architecture and tokens.architecture._asdict(),
             "counts": figures,
-            "files": _write_shards(plan, lengths, settings, facts.pad_id, stage, options),
+            "files": _write_shards(plan, tokens, lengths, settings, facts.pad_id, stage, options),
             "dropped": {reason: ids.tolist() for reason, ids in plan.dropped.items()},
             "trained_tokens_by_step": trained_by_step,
             "epoch_starts": epoch_starts,
@@ -181,22 +182,32 @@ class _Task(NamedTuple):
     samples: list[np.ndarray]  # of each of those ranks
     row_sizes: np.ndarray
     row_steps: np.ndarray
+    step_weights: np.ndarray | None  # for each row
     batch_rows: int
     pad_to: int
     pad_id: int
 
 
 def _write_shards(
-    plan: Plan, lengths: np.ndarray, settings: Planning, pad_id: int, stage: Stage, options: Balance
+    plan: Plan,
+    tokens: TokensFolder,
+    lengths: np.ndarray,
+    settings: Planning,
+    pad_id: int,
+    stage: Stage,
+    options: Balance,
 ) -> list[Json]:
     dp, pad_to, steps = settings.dp, settings.pad_to, plan.row_steps + (settings.from_step or 0)
     longest = sums_of(padded(lengths, pad_to)[plan.samples], plan.row_sizes.ravel()).max()
     # The same on every rank, so that an export can interleave the shards batch by batch.
     batch_rows = max(1, BATCH_TOKENS // int(longest))
     by_rank = [plan.samples[shard] for shard in slices_of(plan.row_sizes.sum(axis=1))]
-    size = divide_up(dp, MOST_TASKS)
+    step_weights = None
+    if tokens.is_weighted:
+        step_weights = np.bincount(plan.parts() // dp, tokens.weights()[plan.samples])[plan.row_steps]
+    size, for_all = divide_up(dp, MOST_TASKS), (steps, step_weights, batch_rows, pad_to, pad_id)
     tasks = (
-        _Task(stage.anywhere(), range(dp)[some], by_rank[some], plan.row_sizes[some], steps, batch_rows, pad_to, pad_id)
+        _Task(stage.anywhere(), range(dp)[some], by_rank[some], plan.row_sizes[some], *for_all)
         for some in (slice(first, first + size) for first in range(0, dp, size))
     )
     workers = options.workers or (None if lengths[plan.samples].sum() > TOKENS_WORTH_A_POOL else 1)
@@ -219,4 +230,5 @@ def _batches(maker: RowMaker, samples: np.ndarray, row_sizes: np.ndarray, task: 
     starts = offsets_of(row_sizes)
     for first in range(0, len(row_sizes), task.batch_rows):
         end = min(first + task.batch_rows, len(row_sizes))
-        yield maker.rows(samples[starts[first] : starts[end]], row_sizes[first:end], task.row_steps[first:end])
+        weights = None if task.step_weights is None else task.step_weights[first:end]
+        yield maker.rows(samples[starts[first] : starts[end]], row_sizes[first:end], task.row_steps[first:end], weights)
