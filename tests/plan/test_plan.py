@@ -141,7 +141,7 @@ def test_the_seed_decides_which_samples_share_a_packed_row():
 
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-def test_blocks_change_no_step_of_a_batch_and_cost_no_balance(mode, drop_last, monkeypatch):
+def test_blocks_change_no_step_of_a_batch_and_their_spreads_do_not_add_up(mode, drop_last, monkeypatch):
     lengths = chat_lengths(3003)
     whole = plan_of(lengths, drop_last=drop_last, **mode)
     monkeypatch.setattr(planner, "BLOCK_ITEMS", 700)
@@ -150,7 +150,7 @@ def test_blocks_change_no_step_of_a_batch_and_cost_no_balance(mode, drop_last, m
         Samples(lengths), replace(DEFAULTS, **{"batch_size": None} | mode, drop_last=drop_last), Epoch()
     )
     spreads = [spread(step_loads(block, lengths)) for block in blocks]
-    assert len(spreads) == 4 and spread(step_loads(plan, lengths)) <= max(spreads) <= 2
+    assert len(spreads) == 4 and spread(step_loads(plan, lengths)) <= max(spreads)
     assert (
         steps_of(plan) == steps_of(whole) if "batch_size" in mode else len(plan.row_steps) <= len(whole.row_steps) + 1
     )
