@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from packer.arrays import ranges_of
-from packer.audit.find.texts import FEWEST_WORDS, Spans, Words, words_of
+from packer.arrays import first_alike, offsets_of, ranges_of
+from packer.audit.find.texts import FEWEST_WORDS, Spans, Words, mixed, words_of
 from packer.errors import InvalidRecord, OfNoUse, PackerError
 from packer.mix.recipe import Recipe
 from packer.mix.sources import Found, Run, find
@@ -141,21 +140,28 @@ def _messages_of(record: Any, columns: dict[str, list[str]]) -> tuple[str, ...]:
 class TestQuestions:
     """A text holds a question if it has more than half of that question's own grams.
 
-    Few questions have any one of those, so a search takes no longer for a text that has their instruction.
+    Few questions have any one of those, so a search takes no longer for a text that has their instruction. Grams differ
+    in size. The first words of each tell which sizes are worth trying at a place in a text.
     """
 
     __test__ = False  # for pytest, which goes by the name
 
     def __init__(self, questions: Sequence[str]) -> None:
-        own = _own_grams(_words_in(questions), len(questions))
-        self._sizes = [size for size, grams in own.items() if len(grams.hashes)]
-        distinct = np.concatenate(list(map(_distinct, own.values())))
-        distinct = distinct[np.argsort(distinct[:, 0], kind="stable")]
-        self._grams, self._questions = distinct[:, 0].copy(), distinct[:, 1].astype(np.int32)
-        self._gram_counts = np.bincount(self._questions, minlength=len(questions))
-        # Nearly all of a text's grams are in no question, and a table tells that faster than a search.
-        self._may_be_known = np.zeros(2**FILTER_BITS, bool)
-        self._may_be_known[_slots(self._grams)] = True
+        words = _words_in(questions)
+        starts, sizes = _own_grams(words, len(questions))
+        grams, owners = _distinct(words.hashes_at(starts, sizes), words.owners[starts])
+        self._gram_counts = np.bincount(owners, minlength=len(questions))
+        # Of questions that have the same grams, the first stands for all.
+        sums = np.zeros(len(questions), np.uint64)
+        np.add.at(sums, owners, grams)
+        is_first = first_alike(sums)[owners] == owners
+        self._grams, self._questions = grams[is_first], owners[is_first]
+
+        is_long = sizes >= FEWEST_WORDS
+        self._openings, self._sizes = _distinct(words.hashes_at(starts[is_long], FEWEST_WORDS), sizes[is_long])
+        # Nearly all places of a text open no gram, and a table tells that faster than a search.
+        self._may_open = np.zeros(2**FILTER_BITS, bool)
+        self._may_open[_slots(self._openings)] = True
 
     def held_in(self, spans: Spans) -> np.ndarray:
         """As `held_by`, for the user messages of some samples."""
@@ -168,29 +174,30 @@ class TestQuestions:
 
         The owners of the words are messages, and `samples` has the sample of each.
         """
-        held, found = np.full(count, -1, np.int32), []
-        for size in self._sizes:
-            # Any text may have a few words, so they count only as a whole message.
-            among = words if size >= FEWEST_WORDS else words.where(np.bincount(words.owners)[words.owners] == size)
-            hashes, messages = among.grams(size)
-            found.append(self._known(Words(hashes, samples[messages])))
-        if not found:
-            return held
-        owners, firsts = np.unique(np.concatenate(found), axis=0).T
-        ends = np.searchsorted(self._grams, self._grams[firsts], "right")
-        for start, end in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(owners)]):
-            entries = ranges_of(firsts[start:end], ends[start:end] - firsts[start:end])
-            questions, shared = np.unique(self._questions[entries], return_counts=True)
-            shares = shared / self._gram_counts[questions]
-            if shares.max() > 0.5:
-                held[owners[start]] = questions[shares.argmax()]
+        starts, sizes = self._worth_trying(words)
+        grams, owners = _distinct(words.hashes_at(starts, sizes), samples[words.owners[starts]])
+        found, entries = _matches(grams, self._grams)
+        pairs, shared = np.unique(owners[found] * len(self._gram_counts) + self._questions[entries], return_counts=True)
+        owners, questions = np.divmod(pairs, len(self._gram_counts))
+        shares = shared / self._gram_counts[questions]
+        best_first = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares > 0.5)]
+        holders, firsts = np.unique(owners[best_first], return_index=True)
+        held = np.full(count, -1, np.int32)
+        held[holders] = questions[best_first[firsts]]
         return held
 
-    def _known(self, grams: Words) -> np.ndarray:
-        """A line for each gram that some question has: its owner, and its first place in the index."""
-        grams = grams.where(self._may_be_known[_slots(grams.hashes)])
-        places = np.minimum(np.searchsorted(self._grams, grams.hashes), len(self._grams) - 1)
-        return np.stack([grams.owners, places], 1)[self._grams[places] == grams.hashes]
+    def _worth_trying(self, words: Words) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and the sizes of the grams that may be a question's."""
+        openings = words.hashes_at(np.arange(len(words.hashes) - FEWEST_WORDS + 1), FEWEST_WORDS)
+        places = np.flatnonzero(self._may_open[_slots(openings)])
+        found, entries = _matches(openings[places], self._openings)
+        starts, sizes = places[found], self._sizes[entries]
+        lengths = np.bincount(words.owners)
+        edges = offsets_of(lengths)
+        fits = starts + sizes <= edges[words.owners[starts] + 1]
+        # Any text may have a few words, so they count only as a whole message.
+        short = np.flatnonzero((lengths > 0) & (lengths < FEWEST_WORDS))
+        return np.append(starts[fits], edges[short]), np.append(sizes[fits], lengths[short])
 
 
 def _words_in(questions: Sequence[str]) -> Words:
@@ -204,30 +211,54 @@ def _words_in(questions: Sequence[str]) -> Words:
     return Words(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _own_grams(words: Words, count: int) -> dict[int, Words]:
-    """By size: the 8-grams of the words that are a question's own, or its longest run of them if that is shorter."""
-    whole = words.grams(GRAM)
-    known, uses = np.unique(_distinct(whole)[:, 0], return_counts=True)
+def _own_grams(words: Words, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Their starts and sizes: the 8-grams of a question's own words, or its longest run of them if that is shorter."""
+    grams = words.grams(GRAM)
+    known, uses = np.unique(_distinct(*grams)[0], return_counts=True)
     is_own = ~words.covered_by(known[uses >= MANY_QUESTIONS], GRAM)
-    sizes = np.zeros(count, np.int64)
-    np.maximum.at(sizes, words.owners, np.minimum(words.run_sizes(is_own), GRAM))
-    # Where a template leaves only a number or two, the question is known by its rarest 8-grams.
-    is_templated = (sizes < FEWEST_WORDS) & np.isin(np.arange(count), whole.owners)
-    its_uses, least = uses[np.searchsorted(known, whole.hashes)], np.full(count, count)
-    np.minimum.at(least, whole.owners, its_uses)
-    rarest = whole.where(is_templated[whole.owners] & (its_uses == least[whole.owners]))
-    sizes[is_templated] = 0
+    runs = words.runs(is_own)
+    left_in_run = (np.searchsorted(runs, runs, "right") - np.arange(len(runs))) * is_own
+    longest = np.zeros(count, np.int64)
+    np.maximum.at(longest, words.owners, np.minimum(left_in_run, GRAM))
 
-    runs, own = words.runs(is_own), {}
-    for size in range(1, GRAM + 1):
-        hashes, its_runs = Words(words.hashes, runs).where(is_own & (sizes[words.owners] == size)).grams(size)
-        own[size] = Words(hashes, words.owners[np.searchsorted(runs, its_runs)])
-    return own | {GRAM: Words(*map(np.append, own[GRAM], rarest))}
+    lengths = np.bincount(words.owners, minlength=count)
+    is_templated = (longest < FEWEST_WORDS) & (lengths >= GRAM)
+    starts = np.flatnonzero(is_own & (left_in_run >= longest[words.owners]) & ~is_templated[words.owners])
+    all_starts, all_sizes = [starts], [longest[words.owners[starts]]]
+    all_uses = Words(uses[np.searchsorted(known, grams.hashes)], grams.owners).by_owner(count)
+    for question, first in zip(np.flatnonzero(is_templated), offsets_of(lengths)[:-1][is_templated], strict=True):
+        starts, size = _around_the_slots(all_uses[question])
+        all_starts.append(first + starts)
+        all_sizes.append(np.full(len(starts), size))
+    return np.concatenate(all_starts), np.concatenate(all_sizes)
 
 
-def _distinct(grams: Words) -> np.ndarray:
-    """A line for each gram of each question."""
-    return np.unique(np.stack([grams.hashes, grams.owners.astype(np.uint64)], 1), axis=0)
+def _around_the_slots(uses: np.ndarray) -> tuple[np.ndarray, int]:
+    """Where a template leaves only a few words, a gram has to hold them all, since many questions share each one.
+
+    `uses` says how many questions have each 8-gram. Returns the starts of the grams, and their size.
+    """
+    varying = np.flatnonzero(uses < uses.max())
+    first, last = varying[[0, -1]] if len(varying) else (0, len(uses) - 1)
+    # The first 8-gram that varies ends in a slot, and the last starts in one, unless the question ends there.
+    start = first + GRAM - 1 if first else 0
+    end = last + 1 if last < len(uses) - 1 else last + GRAM
+    size = max(end - start, GRAM)
+    return np.arange(max(end - size, first), min(start, last) + 1), size
+
+
+def _distinct(hashes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair once, in the order of the hashes."""
+    _, once = np.unique(mixed(hashes) + numbers.astype(np.uint64), return_index=True)
+    once = once[np.argsort(hashes[once])]
+    return hashes[once], numbers[once]
+
+
+def _matches(wanted: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The two positions of each pair of equal hashes. `known` is sorted."""
+    firsts = np.searchsorted(known, wanted)
+    counts = np.searchsorted(known, wanted, "right") - firsts
+    return np.arange(len(wanted)).repeat(counts), ranges_of(firsts, counts)
 
 
 def _slots(hashes: np.ndarray) -> np.ndarray:

@@ -129,6 +129,12 @@ class Words(NamedTuple):
             hashes += self.hashes[place : place + count]
         return Words(hashes, self.owners[:count]).where(self.owners[:count] == self.owners[size - 1 :])
 
+    def hashes_at(self, starts: np.ndarray, sizes: np.ndarray | int) -> np.ndarray:
+        """A hash of the words from each start on, in the same time whatever their number. It is not that of `grams`."""
+        powers, inverse_powers = _powers(len(self.hashes).bit_length())
+        sums = np.append(np.uint64(0), np.cumsum(self.hashes * powers[: len(self.hashes)]))
+        return (sums[starts + sizes] - sums[starts]) * inverse_powers[starts]
+
     def by_owner(self, count: int) -> list[np.ndarray]:
         """The hashes of each of `count` owners."""
         return [self.hashes[its] for its in slices_of(np.bincount(self.owners, minlength=count))]

@@ -36,7 +36,12 @@ def own_grams(question, questions):
     runs = " ".join(own).split("|")
     size = min(max(len(words(run)) for run in runs), 8)
     if common and size < 4:
-        return {gram for gram in whole if uses[gram] == min(uses.values())}
+        along = [uses[tuple(folded[start : start + 8])] for start in range(len(folded) - 7)]
+        varying = [start for start, count in enumerate(along) if count < max(along)] or range(len(along))
+        first = varying[0] + 7 if varying[0] else 0
+        last = varying[-1] if varying[-1] < len(along) - 1 else len(folded) - 1
+        around = {tuple(folded[at : at + 8]) for at in range(varying[0], varying[-1] + 1) if last - 7 <= at <= first}
+        return around or {tuple(folded[first : last + 1])}
     return set().union(*(grams(run, size) for run in runs))
 
 

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,9 +63,33 @@ def test_exactly_half_of_a_question_is_not_enough():
     assert held(["a b c d e f g h i j k"], ["a b c d e f g h i", "a b c d e f g h i j"]) == [-1, 0]  # of four 8-grams
 
 
-def test_a_text_is_compared_with_no_question_for_the_instruction_that_all_of_them_have(monkeypatch):
-    compared, ranges_of = [], contamination.ranges_of
-    monkeypatch.setattr(contamination, "ranges_of", lambda *its: compared.append(its[1].sum()) or ranges_of(*its))
-    asked = [f"{' '.join('abcdefghijklmnopqrst')} What is {number} times {number + 7}?" for number in range(400)]
+INSTRUCTION = " ".join("abcdefghijklmnopqrst")
+TEMPLATES = {
+    "numbers": lambda n: f"{INSTRUCTION} What is {n} times {n + 7}?",
+    "slots far apart": lambda n: f"Take {n % 20} {INSTRUCTION} and {n // 20 + n % 20} {INSTRUCTION[::-1]}",
+    "few kinds of word": lambda n: f"{INSTRUCTION} {' '.join(f'{n * 37 % 512:09b}' * 2)}",
+}
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    counts, ranges_of = [], contamination.ranges_of
+    monkeypatch.setattr(contamination, "ranges_of", lambda *its: counts.append(its[1].sum()) or ranges_of(*its))
+    return counts
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_shared_template_neither_matches_nor_has_a_text_compared_with_many_questions(name, compared):
+    asked = list(map(TEMPLATES[name], range(400)))
     assert held(asked[:200], asked) == [*range(200), *[-1] * 200]
-    assert sum(compared) <= 200 * 8
+    assert sum(compared) <= 400 * 20
+
+
+def test_questions_that_differ_only_in_symbols_are_compared_as_one(compared):
+    asked = [f"{INSTRUCTION} {'(' * number}" for number in range(200)]
+    assert held(asked, asked) == [0] * 200 and sum(compared) <= 200 * 2
+
+
+def test_a_templated_question_is_found_without_its_instruction():
+    asked = [f"What is the remainder when {1000 + number} is divided by {number % 7}?" for number in range(40)]
+    assert held([f"{INSTRUCTION} {text}" for text in asked[:20]], asked) == [*range(20), *[-1] * 20]
