@@ -9,8 +9,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
-
 from packer.encode.encoder import FastEncoderFailed
 from packer.encode.resolve import resolve_tokenizer
 from packer.encode.templates import builtin_template, named_templates
@@ -20,15 +18,14 @@ from packer.options import Settings
 from packer.read.chunks import read_chunks
 from packer.read.files import Source, unchanged
 from packer.render.chat import ReplayFailed
-from packer.store.arrow import map_stream, write_stream
-from packer.store.disk import link_or_copy
-from packer.store.kept import arrow_type, merge_types
+from packer.store.kept import merge_types
 from packer.store.manifest import checksum, fingerprint, write_manifest
-from packer.store.staging import Stage, renamed_to
+from packer.store.staging import Stage
 from packer.store.tokenizer import read_facts
 from packer.store.tokens import REJECTED
 from packer.tokenizing.chunk import tokenize_chunk
 from packer.tokenizing.job import Job
+from packer.tokenizing.join import SavedChunk, join_chunks
 from packer.tokenizing.markers import additions_for
 from packer.tokenizing.pipeline import parse_chunk
 from packer.tokenizing.summary import ModelFit, nothing_kept_way_out, summarize, warnings_of
@@ -108,8 +105,8 @@ def _write_tokens(
     counts: Counter = Counter()
     warnings: list[str] = []
     types: Json = {}
-    files: list[Json] = []
-    file_types, content, first_rejected, way_out = [], "", "", ""
+    saved: list[SavedChunk] = []
+    content, first_rejected, way_out = "", "", ""
     reading = job.settings.reading(warnings)
     tasks = ((job, stage.anywhere(), chunk) for chunk in read_chunks(sources, reading, workers.ray is None))
     with (
@@ -129,13 +126,10 @@ def _write_tokens(
                 rejected.write(json.dumps(entry) + "\n")
                 first_rejected = first_rejected or " The first is {source}:{line}: {detail}".format(**entry)
             if report["checksum"]:
-                name = f"{len(files):08}.arrow"
-                link_or_copy(stage.saved / report["name"], folder / name)
-                samples = report["counts"]["samples"]
-                files.append(
-                    {"name": name, "checksum": report["checksum"], "samples": samples, "lines": report["lines"]}
+                path, its_types = stage.saved.absolute() / report["name"], report["types"][-1][1] if types else {}
+                saved.append(
+                    SavedChunk(path, report["checksum"], report["counts"]["samples"], report["lines"], its_types)
                 )
-                file_types.append(report["types"][-1][1] if types else {})
             if progress:
                 progress(counts["records"], min(counts["bytes"] / size, 1) if size else None)
 
@@ -144,9 +138,7 @@ def _write_tokens(
         reasons = "".join(f", {count:,} {reason}" for reason, count in summary["rejected_by_reason"].items())
         cause = f"no record was kept ({summary['records']:,} read{reasons}).{first_rejected}"
         raise PackerError(cause, f"{way_out}." if way_out else nothing_kept_way_out(summary))
-    for file, kinds in zip(files, file_types, strict=True):
-        if kinds != types:
-            file["checksum"] = _widen(folder / file["name"], types, stage)
+    files = join_chunks(saved, types, stage, workers)
     body = {**job.made_from(), "input_fingerprint": content, "counts": summary}
     body |= {"rejected_checksum": checksum(stage.new / REJECTED), "files": files}
     write_manifest(folder, "tokens", body)
@@ -154,14 +146,3 @@ def _write_tokens(
     summary |= {"added_tokens": facts.new_tokens, "embedding_size": facts.embedding_size}
     chunks = {key: counts[key] for key in ("chunks", "chunks_reused")}
     return {"settings": body["settings"], **summary, **chunks, "warnings": warnings}
-
-
-def _widen(path: Path, types: Json, stage: Stage) -> str:
-    """Give a file's kept fields the types of the whole run, and return its new checksum."""
-    (batch,) = map_stream(path)
-    for name, kind in types.items():
-        column = pa.array(batch.column(name).to_pylist(), arrow_type(kind))
-        batch = batch.set_column(batch.schema.get_field_index(name), name, column)
-    with renamed_to(path, stage.scratch) as new:
-        write_stream(new, [batch])
-    return checksum(path)
