@@ -1,28 +1,27 @@
 """packer.balance: read the lengths and the groups, plan, and then stream the tokens into shards."""
 
-import json
 import shlex
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from packer.arguments import options_of, takes
 from packer.arrays import divide_up, offsets_of, padded, slices_of, sums_of
-from packer.errors import PackerError, plural
+from packer.errors import PackerError
 from packer.model import Json, Plan
 from packer.options import Balance, Planning
 from packer.plan.advice import WILL_FAIL, advice
-from packer.plan.inputs import Epoch, Groups, Samples
+from packer.plan.inputs import Epoch
 from packer.plan.measures import Limits, figures_of, step_loads
 from packer.plan.planner import plan_epochs
+from packer.plan.reading import read_samples, require_uncut
 from packer.plan.resume import Past
-from packer.store.arrow import view, write_stream
-from packer.store.kept import TASK_FIELDS
+from packer.store.arrow import write_stream
 from packer.store.manifest import checksum, foreign_files, write_manifest
 from packer.store.shards import TRUE_LENGTHS, RowMaker, flags_of, shard_name
 from packer.store.staging import Stage, renamed_to, staging
@@ -62,7 +61,7 @@ def balance(options: Balance) -> Json:
         figures = figures_of(plan, lengths, stated)
         # Only a kept field beside the group's own can be a reward. A run that is under way may go on.
         if samples.groups and len(tokens.kept) > 1 and not past:
-            _require_uncut(tokens, samples.groups, plan.samples)
+            require_uncut(tokens, samples.groups, plan.samples)
         warnings = past.warnings(plan, stated) if past else []
 
         later_starts = [(settings.from_step or 0) + count for count in accumulate(steps[:-1])]
@@ -118,60 +117,6 @@ def _require_suitable(tokens: TokensFolder, settings: Planning) -> None:
             "config that gives it.",
             "Pass --hidden-size.",
         )
-
-
-def read_samples(tokens: TokensFolder, lengths: np.ndarray, group_by: str | None) -> Samples:
-    groups = None if group_by is None else _read_groups(tokens, group_by)
-    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe)
-
-
-def _read_groups(tokens: TokensFolder, field: str) -> Groups:
-    if field not in tokens.kept:
-        raise PackerError(
-            f"--group-by {field}: {tokens.path} has no such field.", f"Run `packer tokenize` again with --keep {field}."
-        )
-    if tokens.task == "dpo" and field == TASK_FIELDS["dpo"]:
-        raise PackerError(f"--group-by {field} would split every pair.", "Leave it out: pairs always stay together.")
-    if count := tokens.manifest["counts"]["changed_by_reason"].get("split_for_reasoning"):
-        raise PackerError(
-            f"--group-by {field}: tokenize split {plural(count, 'record')} into turns to train all reasoning, and each "
-            "turn would count as a member of its group.",
-            "Tokenize again with --train-on last, or with --no-split-turns.",
-        )
-    number_of: dict[tuple, int] = {}
-    keys = ((source, copy, _key(value)) for source, copy, value in tokens.group_values(field))
-    ids = np.fromiter((number_of.setdefault(key, len(number_of)) for key in keys), np.int64, len(tokens))
-    lost = np.zeros(len(number_of), np.int64)
-    for entry in tokens.rejected():
-        key = (entry.get("recipe_source"), 0, _key(entry.get("fields", {}).get(field)))
-        if key in number_of:
-            lost[number_of[key]] += 1
-    _, sources = np.unique([source or "" for source, _, _ in number_of], return_inverse=True)
-
-    def describe(number: int) -> str:
-        source, _, value = list(number_of)[number]
-        return f"{field}={value!r:.80}" + (f" of the source {source}" if source else "")
-
-    return Groups(ids, lost, describe, sources)
-
-
-def _require_uncut(tokens: TokensFolder, groups: Groups, planned: np.ndarray) -> None:
-    """A member's reward was earned by its whole record, also by the turns that were cut."""
-    by_file = [view(batch["full_length"]) * (view(batch["turns_cut"]) > 0) for batch in tokens.batches()]
-    uncut = np.concatenate(by_file)  # the length that a shortened sample had, and 0 for the others
-    if len(shortened := np.unique(planned[uncut[planned] > 0])):
-        first = int(shortened[0])
-        raise PackerError(
-            f"tokenize shortened {plural(len(shortened), 'sample')}, such as {tokens.describe(first)} in the group "
-            f"{groups.describe(int(groups.ids[first]))}. A kept reward describes the whole record, so the group's "
-            "advantages would be biased.",
-            f"Tokenize again with --max-length {uncut[shortened].max()}, or remove those records and pass "
-            "--drop-incomplete.",
-        )
-
-
-def _key(value: Any) -> Hashable:
-    return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
 
 
 class _Task(NamedTuple):
