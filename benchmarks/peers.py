@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -53,7 +54,7 @@ def datasets_map(data: Path, name: str, marked_template: str) -> None:
 
 def floor(data: Path, tokenizer_json: str, part: str, parts: str) -> None:
     """JSON parsing and the fast encoder alone, on one part of the file. Nothing is rendered, masked or written."""
-    if 'byte_fallback": true' in (source := Path(tokenizer_json).read_text()):
+    if re.search(rb'"byte_fallback": ?true', source := Path(tokenizer_json).read_bytes()):
         import gigatoken
 
         encode_one = gigatoken.Tokenizer.from_json(source).backend.encode

@@ -57,7 +57,7 @@ def _against(folder: Path, layout: str, tokenizer: str, name: str, peer: str, *a
     added, runs, floors = [], [], []
     for _ in range(3):  # in turns, so that a slow minute falls on all alike
         shutil.rmtree(folder / "cache", ignore_errors=True)
-        first, second = tokenize(few, tokenizer), tokenize(few, tokenizer)
+        first, second = tokenize(part, tokenizer), tokenize(part, tokenizer)
         added.append(first.seconds - second.seconds)
         runs.append(tokenize(data, tokenizer, "--no-split-turns"))  # the peers keep each conversation whole
         floors.append(_floor(data, folder / "packed" / "tokenizer" / "tokenizer.json"))

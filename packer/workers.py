@@ -30,13 +30,19 @@ ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-# Or glibc hands each chunk's arrays back to the kernel, and faults them in again for the next.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
-# Or loky takes a worker that has grown by 300 MB for one that leaks, warns, and starts another.
-NO_RESTARTS = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 # Or a worker imports from the current folder, which may be a downloaded one.
 SAFE_PATH = {"PYTHONSAFEPATH": "1"}
-WORKER_ENV = ONE_THREAD | KEEP_MEMORY | NO_RESTARTS | SAFE_PATH
+WORKER_ENV = {
+    **ONE_THREAD,
+    **SAFE_PATH,
+    # Or glibc hands each chunk's arrays back to the kernel, and faults them in again, in small pages, for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # Or loky takes a worker that has grown by 300 MB for one that leaks, warns, and starts another.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
+}
 TASKS_A_CORE = 3  # in flight, so that no worker waits for the driver
 POLL_SECONDS = 0.1
 RUN_AGAIN = "Earlier output is whole. Run the same command again"
@@ -67,9 +73,9 @@ class Workers:
         import loky  # unlike multiprocessing, it neither forks nor imports the caller's script again
 
         self._cores = self.count or loky.cpu_count()
-        env, arguments = WORKER_ENV, (os.getpid(), function.__module__)
+        start = partial(_start_worker, os.getpid(), function.__module__)
         with _ctrl_c_put_off(), _starting_processes():
-            self._pool = loky.ProcessPoolExecutor(self._cores, env=env, initializer=_start_worker, initargs=arguments)
+            self._pool = loky.ProcessPoolExecutor(self._cores, env=WORKER_ENV, initializer=start)
             self._pool.submit(int)  # loky starts its processes for the first task
 
     def staying_connected(self) -> AbstractContextManager:
@@ -83,13 +89,12 @@ class Workers:
             yield from _on_ray(self.ray, function, tasks)
             return
         first = list(islice(tasks, 2))
-        has_work_for_two, tasks = len(first) == 2, chain(first, tasks)
-        if has_work_for_two:
-            self.warm_up(function)
-        if has_work_for_two and self._pool:
-            yield from _in_order(partial(self._pool.submit, function), lambda: self._cores, tasks, deque())
-        else:
+        tasks = chain(first, tasks)
+        if len(first) < 2 or self.count == 1:
             yield from map(function, tasks)
+        else:
+            self.warm_up(function)
+            yield from _in_order(partial(self._pool.submit, function), lambda: self._cores, tasks, deque())
 
 
 def _in_order(
@@ -124,7 +129,7 @@ def _ctrl_c_put_off() -> Iterator[None]:
     """Ctrl-C takes effect after the block.
 
     A KeyboardInterrupt inside `threading.Condition.__enter__` leaves its lock taken for good. The pool's own thread
-    would wait for that lock, and `stop` for that thread.
+    would wait for that lock, and `shutdown` for that thread.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -222,30 +227,28 @@ def _connected_to_ray(address: str) -> Iterator[Any]:
 
 def in_parallel(request: Callable[[Task], Any], items: Iterable[Task]) -> list:
     """Wait for many requests at once, to a store or to the disk. No request starts after one has failed."""
-    waiting = list(enumerate(items))[::-1]
-    results: list = [None] * len(waiting)
+    numbered = list(enumerate(items))
+    waiting = iter(numbered)  # all threads draw from it, and it ends when the list is cleared
+    results: list = [None] * len(numbered)
     errors: list[BaseException] = []
 
     def work() -> None:
-        while not errors:
-            try:
-                index, item = waiting.pop()
-            except IndexError:
-                return
-            try:
+        try:
+            for index, item in waiting:
                 results[index] = request(item)
-            except BaseException as error:
-                errors.append(error)
+        except BaseException as error:
+            numbered.clear()
+            errors.append(error)
 
     # Plain daemon threads, since Ctrl-C can leave a lock of an executor's taken.
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(THREADS, len(waiting)))]
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(THREADS, len(numbered)))]
     try:
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
     finally:
-        waiting.clear()
+        numbered.clear()
     if errors:
         raise errors[0]
     return results

@@ -4,6 +4,7 @@ This file looks after the process: its streams, and Ctrl-C. It imports next to n
 """
 
 import _thread
+import gc
 import io
 import os
 import signal
@@ -15,6 +16,9 @@ INTERRUPTED = 130
 def main() -> None:
     _prepare_streams()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # packer multiplies no matrices
+    gc.set_threshold(100_000)  # imports and records make many containers, and few cycles
+    if "--trust-remote-code" not in sys.argv:
+        os.environ["USE_TORCH"] = "0"  # or transformers imports it, which takes seconds and changes no token
     try:
         status = _run_until_ctrl_c(sys.argv[1:])
         sys.stdout.flush()
@@ -23,6 +27,7 @@ def main() -> None:
         _discard(sys.stdout.fileno())  # or Python complains when it flushes at exit
         if not isinstance(error, BrokenPipeError):
             print(f"error: the result cannot be printed ({error.strerror}).", file=sys.stderr)
+    gc.freeze()  # or Python walks through all that was imported, several times, before it ends
     sys.exit(status)
 
 

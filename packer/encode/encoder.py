@@ -7,7 +7,7 @@ gives them, as long as the tokens hold every character once. A piece whose sum i
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,22 +85,15 @@ class FastEncoder:
 
     def encode(self, texts: list[str]) -> Ids:
         """A text that the encoder refuses gets no ids."""
-        parts = list(self._around_refusals(texts))
-        if len(parts) == 1:
-            return parts[0]
-        ids, counts = zip(*parts, strict=True)
-        return np.concatenate(ids), np.concatenate(counts)
-
-    def _around_refusals(self, texts: list[str]) -> Iterator[Ids]:
         try:
-            yield self._encode(texts)
+            return self._encode(texts)
         except ValueError:
             if len(texts) == 1:
-                yield np.zeros(0, np.int32), np.zeros(1, np.int64)
-                return
-            step = math.ceil(len(texts) / PARTS_TRIED)
-            for start in range(0, len(texts), step):
-                yield from self._around_refusals(texts[start : start + step])
+                return np.zeros(0, np.int32), np.zeros(1, np.int64)
+        step = math.ceil(len(texts) / PARTS_TRIED)
+        parts = [self.encode(texts[start : start + step]) for start in range(0, len(texts), step)]
+        ids, counts = zip(*parts, strict=True)
+        return np.concatenate(ids), np.concatenate(counts)
 
     def _with_fastokens(self, texts: list[str]) -> Ids:
         ids, offsets = self._tokenizer.encode_batch_flat(texts)

@@ -1,4 +1,4 @@
-"""A model's files and its tokenizer, from a folder or from the hub, and why they cannot be had."""
+"""A model's files, from a folder or from the hub, and why they cannot be had."""
 
 import json
 import os
@@ -13,9 +13,6 @@ from packer.model import Json
 
 MODEL_NAME = re.compile(r"([\w.-]+/)?[\w.-]+", re.ASCII)
 HEAD_SECONDS = 3
-# How transformers 4 fails on such a tokenizer: it lacks the class, and takes `extra_special_tokens` for a dict.
-SAVED_BY_TRANSFORMERS_5 = re.compile("class TokenizersBackend does not exist|'list' object has no attribute 'keys'")
-MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
 def model_file(model: str, file: str) -> Path | None:
@@ -112,46 +109,3 @@ def _public_commit(model: str) -> str | None:
         return None
     with response:
         return response.headers.get("X-Repo-Commit") if response.status < 400 else None
-
-
-def load_with_transformers(name: str, trust_remote_code: bool) -> Any:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that torch is missing
-    try:
-        tokenizer = _from_pretrained(name, trust_remote_code)
-        # From a folder with a config and no vocabulary, transformers builds a tokenizer that drops all text.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
-            raise ValueError("it has no vocabulary")
-    except Exception as error:  # each tokenizer class and the hub raise their own
-        if "trust_remote_code" in str(error):
-            raise PackerError(
-                f"--tokenizer {name}: needs to run code of its own.", "Read that code, then pass --trust-remote-code."
-            ) from None
-        raise PackerError(
-            f"--tokenizer {name}: cannot be loaded ({str(error).strip().partition(chr(10))[0]}).",
-            "Name a model on the hub, or a folder that `save_pretrained` wrote.",
-        ) from None
-    return tokenizer
-
-
-def _from_pretrained(name: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (ValueError, AttributeError) as error:
-        if not SAVED_BY_TRANSFORMERS_5.search(str(error)):
-            raise
-        return PreTrainedTokenizerFast.from_pretrained(name, extra_special_tokens={})
-    # Where mistral-common is installed, a model with a tekken.json gets a class with no template and no offsets.
-    if type(tokenizer).__name__.startswith("MistralCommon"):
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
-    if _has_wrong_pattern(name, tokenizer):
-        return type(tokenizer).from_pretrained(name, fix_mistral_regex=True)
-    return tokenizer
-
-
-def _has_wrong_pattern(name: str, tokenizer: Any) -> bool:
-    """transformers leaves this mark where it warns. It suspects other makers' models too, which the fix would harm."""
-    parts = (tokenizer, getattr(tokenizer, "backend_tokenizer", None))
-    is_marked = any(getattr(part, "fix_mistral_regex", None) is False for part in parts)
-    return is_marked and model_json(name, "config.json").get("model_type") in MISTRAL_TYPES

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packer.encode.hub import load_with_transformers
+from packer.encode.pretrained import load_with_transformers
 from packer.store.tokenizer import Vocabulary
 
 PROBES = (

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from packer.encode.resolve import Additions
+from packer.encode.describe import Additions
 from packer.errors import InvalidRecord
 from packer.model import MOSS_FIELDS, Conversation, TokenizerFacts
 from packer.render.dialect import ANSWER, CALL, QUESTION, RESULT, SYSTEM, TOOLS
