@@ -8,7 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import packer
-from benchmarks import building, cliffs, diffing, duplicates, planning, preferences, scaling, tokenizing, training
+from benchmarks import (
+    building,
+    cliffs,
+    diffing,
+    duplicates,
+    millions,
+    planning,
+    preferences,
+    scaling,
+    tokenizing,
+    training,
+)
 from benchmarks.corpus import seed_file, write_corpus
 from benchmarks.process import Line
 from packer.store.tokens import TokensFolder
@@ -27,6 +38,7 @@ def main() -> None:
         "sentencepiece": tokenizing.sentencepiece,
         "cliffs": cliffs.measure,
         "plan": plan,
+        "millions": millions.measure,
         "train": training.measure,
         "duplicates": duplicates.measure,
         "pairs": preferences.measure,

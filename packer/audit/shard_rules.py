@@ -3,7 +3,6 @@
 So each file is read once, from its start to its end.
 """
 
-import base64
 import json
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from packer.store.tokens import TokensFolder
 
 # The flag that allows each reason for dropping a sample.
 MAY_DROP = {"last": "drop_last", "incomplete_group": "drop_incomplete"}
-TRAINED = "trained_tokens_by_step"
 
 
 class _Epoch(NamedTuple):
@@ -36,6 +34,7 @@ class _Rows(NamedTuple):
     steps: np.ndarray
     sizes: np.ndarray  # in samples
     lengths: np.ndarray  # in tokens
+    step_trained: np.ndarray  # the trained tokens that it states for its step
 
     def within(self, epoch: _Epoch) -> tuple[np.ndarray, np.ndarray]:
         """The samples of this epoch, and the step of each."""
@@ -76,13 +75,17 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, f
     steps = ranks[0].steps - shards.first_step
     with failures.watching(manifest, "trained_tokens"):
         counts = sum(np.bincount(steps.repeat(rows.sizes), samples.trained[rows.samples]) for rows in ranks)
-        stated = shards.manifest[TRAINED]
-        require(np.array_equal(counts, stated[shards.first_step :]), "miscounts a step's trained tokens.")
+        is_right = all(np.array_equal(rows.step_trained, np.take(counts, steps)) for rows in ranks)
+        require(is_right, "its shards miscount a step's trained tokens.")
         # The rows before the first step are gone, but what they trained is on record twice.
         require(
-            samples.trained[epochs[0].trained_before].sum() == sum(stated[epochs[0].start : shards.first_step]),
+            samples.trained[epochs[0].trained_before].sum() == shards.resumed["trained_tokens"],
             f"the samples that it lists as trained are not those of the steps before step {shards.first_step}.",
         )
+    with failures.watching(manifest, "format"):
+        require(shards.end_step == ranks[0].steps[-1] + 1, "miscounts the steps.")
+        is_right = all(np.array_equal(shards.shard(rank).rows_by_step, np.bincount(steps)) for rank in range(shards.dp))
+        require(is_right, "the index of a shard miscounts the rows of a step.")
     if failures:
         return None
     ids, sizes = np.concatenate([rows.samples for rows in ranks]), np.stack([rows.sizes for rows in ranks])
@@ -139,7 +142,9 @@ def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) ->
     _require_match("seq_lengths", np.array_equal(values_of("seq_lengths", rows.sizes), lengths + padding))
     if pad_to > 1:
         _require_match("true_lengths", np.array_equal(values_of("true_lengths", rows.sizes), lengths))
-    return _Rows(named, np.from_dlpack(batch.column("step")), rows.sizes, row_lengths)
+    return _Rows(
+        named, np.from_dlpack(batch.column("step")), rows.sizes, row_lengths, shards.step_trained_tokens(batch)
+    )
 
 
 def _require_match(column: str, matches: object) -> None:
@@ -159,9 +164,7 @@ def _epochs_of(shards: ShardsFolder, steps: np.ndarray, count: int) -> list[_Epo
         return epochs
     first, *later = epochs[resumed["epoch"] :]
     require(first.start <= shards.first_step <= first.end, f"step {shards.first_step} is not in epoch {first.number}.")
-    trained = np.flatnonzero(np.unpackbits(np.frombuffer(base64.b64decode(resumed["trained_samples"]), np.uint8)))
-    require((trained < count).all(), "lists a sample as trained that tokens/ does not hold.")
-    return [first._replace(trained_before=trained), *later]
+    return [first._replace(trained_before=np.flatnonzero(shards.trained_before(count))), *later]
 
 
 def _check_every_sample_once(

@@ -15,7 +15,7 @@ from packer.errors import PackerError, UsageError, plural
 from packer.model import Json, Plan
 from packer.plan.inputs import Epoch
 from packer.store.manifest import read_manifest
-from packer.store.shards import CAPS, ShardsFolder, balance_commands, bits_as_text, flags_of
+from packer.store.shards import CAPS, ShardsFolder, balance_commands, flags_of, steps_of
 from packer.store.tokens import TokensFolder
 
 
@@ -30,7 +30,6 @@ class Past:
         # The rest of the first epoch may have been dropped whole. Then no step is in it, but it is not over.
         self.epoch = shards.first_epoch if step == shards.first_step else bisect_right(self._edges, step) - 1
         self.epoch_starts = self._edges[: self.epoch + 1]
-        self.trained_tokens_by_step: list[int] = shards.manifest["trained_tokens_by_step"][:step]
         self.is_trained = self._trained(len(tokens))
         # The settings that the run trained under. A plan that starts at this very step has not run.
         self._ran = next(settings for settings in reversed(shards.history) if settings["from_step"] != step)
@@ -91,7 +90,7 @@ class Past:
         before = shards.continues if self.step == shards.first_step else []
         return {
             "epoch": self.epoch,
-            "trained_samples": bits_as_text(self.is_trained),
+            "trained_tokens": self._trained_tokens(),
             "continues": [*before, shards.fingerprint],
             "earlier_settings": shards.history,
             "last_steps": self._last_steps,
@@ -103,6 +102,14 @@ class Past:
         is_trained = shards.trained_before(count) if self.epoch == shards.first_epoch else np.zeros(count, bool)
         is_trained[self._steps.samples(max(self.epoch_starts[-1], shards.first_step), self.step)] = True
         return is_trained
+
+    def _trained_tokens(self) -> int:
+        """Those of the epoch so far, as the rows state them. `check` holds the trained samples against it."""
+        shards, rows = self.shards, self.shards.batches(0)
+        before = shards.resumed["trained_tokens"] if self.epoch == shards.first_epoch else 0
+        steps, first_rows = np.unique(steps_of(rows), return_index=True)
+        by_step = np.concatenate([shards.step_trained_tokens(batch) for batch in rows])[first_rows]
+        return before + int(by_step[(self.epoch_starts[-1] <= steps) & (steps < self.step)].sum())
 
     @cached_property
     def _last_steps(self) -> list[Json]:

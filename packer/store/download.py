@@ -25,7 +25,7 @@ from packer.store.arrow import map_verified
 from packer.store.disk import cache_folder, cache_limit, explaining_faults, flock
 from packer.store.manifest import MANIFEST, PARTS, checksum
 from packer.store.remote import Remote
-from packer.store.shards import ShardsFolder, replaced, shard_name
+from packer.store.shards import Shard, ShardsFolder, replaced, shard_name
 from packer.store.tokenizer import ARCHITECTURE, Architecture, read_architecture
 from packer.store.upload import UNFINISHED, read_top_manifest
 
@@ -74,6 +74,10 @@ class RemoteShards(ShardsFolder):
                         raise replaced(self.place) from None
                     raise
             return map_verified(entry, cached)
+
+    def shard(self, rank: int) -> Shard:
+        """It is verified whole, so that a damaged copy in the cache is fetched again."""
+        return Shard.of_batches(self.batches(rank))
 
     def architecture(self) -> Architecture | None:
         file = self._file(f"tokenizer/{ARCHITECTURE}")

@@ -150,10 +150,14 @@ def listed_path(folder: Path, file: Json) -> Path:
 
 def require_checksum(path: Path, found: str, file: Json) -> None:
     if found != file["checksum"]:
-        raise PackerError(
-            f"{path}: its checksum differs from the manifest's, so the file was cut short, changed or replaced.",
-            "If another run has just written there, try again. If not, restore the file or make the folder again.",
-        )
+        raise differing_checksum(path)
+
+
+def differing_checksum(path: Path) -> PackerError:
+    return PackerError(
+        f"{path}: its checksum differs from the manifest's, so the file was cut short, changed or replaced.",
+        "If another run has just written there, try again. If not, restore the file or make the folder again.",
+    )
 
 
 def in_the_way(path: object) -> PackerError:

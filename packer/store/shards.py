@@ -18,8 +18,10 @@ With --pad-to 2 and the pad id 0, the same row is:
 
 import base64
 import shlex
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,19 +32,21 @@ from packer.errors import PackerError
 from packer.model import NO_LOSS, Json, Plan
 from packer.options import Planning
 from packer.store.arrow import binaries, flat, lists, map_verified, numbers, sizes_of, view
-from packer.store.manifest import fingerprint, read_manifest
+from packer.store.index import Indexed
+from packer.store.manifest import differing_checksum, fingerprint, listed_path, read_manifest
 from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture
-from packer.store.tokens import TokensFolder, batch_weights, flat_floats, labels_of, spans_of
+from packer.store.tokens import TokensFolder, batch_weights, flat_floats, labels_of
 
 MAPPED_FILES = 30_000  # Linux allows a process 65,530 mappings
 TRUE_LENGTHS = "true_lengths"
+STEP_TRAINED_TOKENS = "step_trained_tokens"
 # What a new run has for a flag that the user leaves out. A flag that is not listed has None.
 DEFAULT_SETTINGS: Json = {
     name: option.default for name, option in options_of(Planning).items() if option.default not in (None, REQUIRED)
 }
 CAPS = ("batch_size", "max_tokens")
-NOT_RESUMED: Json = {"epoch": 0, "trained_samples": "", "continues": [], "earlier_settings": []}
+NOT_RESUMED: Json = {"epoch": 0, "trained_samples": "", "trained_tokens": 0, "continues": [], "earlier_settings": []}
 
 
 def shard_name(rank: int) -> str:
@@ -63,10 +67,10 @@ class _TokensFile:
         self._only_source = tokens.files[index].get("source", "").encode()
         if not self._only_source and paths[0] == paths[-1]:
             self._only_source = self.source(0)
-        self._ids = flat(batch.column("input_ids"))
-        self._id_offsets = offsets_of(sizes_of(batch.column("input_ids")))
-        self._spans, counts = spans_of(batch)
-        self._span_offsets = offsets_of(counts)
+        # Arrow's own offsets, since a copy would cost every worker memory for each sample.
+        ids, spans = batch.column("input_ids"), batch.column("no_loss_spans")
+        self._ids, self._id_offsets = flat(ids), view(ids.offsets)
+        self._spans, self._span_offsets = view(spans.values.values).reshape(-1, 2), view(spans.offsets)
 
     def ids(self, line: int) -> np.ndarray:
         return self._ids[self._id_offsets[line] : self._id_offsets[line + 1]]
@@ -142,6 +146,22 @@ def _pad(values: np.ndarray, lengths: np.ndarray, padded_lengths: np.ndarray, fi
     return result
 
 
+class Shard(NamedTuple):
+    """One rank's rows, to be read in any order."""
+
+    batch: Callable[[int], pa.RecordBatch]
+    batch_starts: np.ndarray
+    rows_by_step: np.ndarray
+
+    @classmethod
+    def of_batches(cls, batches: list[pa.RecordBatch]) -> "Shard":
+        return cls(batches.__getitem__, offsets_of([batch.num_rows for batch in batches]), rows_by_step(batches))
+
+    def row(self, number: int) -> pa.RecordBatch:
+        index = int(np.searchsorted(self.batch_starts, number, "right")) - 1
+        return self.batch(index).slice(number - self.batch_starts[index], 1)
+
+
 class ShardsFolder:
     """It needs no tokens/ beside it, but refuses one that it was not made from."""
 
@@ -156,13 +176,13 @@ class ShardsFolder:
         self.pad_to: int = self.settings["pad_to"]
         # Steps are numbered from the start of the run, which --from-step leaves behind.
         self.first_step: int = self.settings["from_step"] or 0
-        self.end_step = len(self.manifest["trained_tokens_by_step"])
+        self.end_step: int = self.first_step + self.manifest["counts"]["steps"]
         self.epoch_starts: list[int] = self.manifest["epoch_starts"]
-        self._resumed: Json = self.manifest["resumed"] or NOT_RESUMED
-        self.first_epoch: int = self._resumed["epoch"]
+        self.resumed: Json = self.manifest["resumed"] or NOT_RESUMED
+        self.first_epoch: int = self.resumed["epoch"]
         self.fingerprint = fingerprint([self.settings["seed"], *(file["checksum"] for file in self.manifest["files"])])
-        self.continues: list[str] = self._resumed["continues"]  # the plans that ran up to the first step
-        self.history: list[Json] = [*self._resumed["earlier_settings"], self.settings]  # of each plan of the run
+        self.continues: list[str] = self.resumed["continues"]  # the plans that ran up to the first step
+        self.history: list[Json] = [*self.resumed["earlier_settings"], self.settings]  # of each plan of the run
         self.kept: list[str] = self.manifest["kept_fields"]
         self.task: str = self.manifest["task"]
         self.is_weighted: bool = self.manifest.get("weighted", False)  # whether some weight is neither 0 nor 1
@@ -187,19 +207,43 @@ class ShardsFolder:
         return balance_commands(self.root, [self.settings | {"dp": dp, "from_step": None}])
 
     def batches(self, rank: int) -> list[pa.RecordBatch]:
+        """All of a shard, which is verified whole."""
         try:
             return map_verified(self.path, self.manifest["files"][rank], self._passed)
         except PackerError:
-            if read_manifest(self.path)["files"] != self.manifest["files"]:
-                raise replaced(self.place) from None
+            self._require_not_replaced()
             raise
+
+    def shard(self, rank: int) -> Shard:
+        """It reads, and verifies, only the rows that are asked for. Before format 3, a shard had no index."""
+        if "index" not in self.manifest["files"][rank]:
+            return Shard.of_batches(self.batches(rank))
+        indexed = self._indexed(rank)
+        return Shard(indexed.batch, indexed.arrays["batch_starts"], indexed.arrays["rows_by_step"])
+
+    def _indexed(self, rank: int) -> Indexed:
+        file = self.manifest["files"][rank]
+
+        def damaged() -> None:
+            raise differing_checksum(self.path / file["name"])
+
+        try:
+            return Indexed(listed_path(self.path, file), file["index"], damaged)
+        except PackerError:
+            self._require_not_replaced()
+            raise
+
+    def _require_not_replaced(self) -> None:
+        if read_manifest(self.path)["files"] != self.manifest["files"]:
+            raise replaced(self.place) from None
 
     def trained_before(self, count: int) -> np.ndarray:
         """Of each of the `count` samples, whether it was trained in the first epoch before the first step."""
-        bits = np.frombuffer(base64.b64decode(self._resumed["trained_samples"]), np.uint8)
-        is_trained = np.zeros(count, bool)
-        is_trained[np.flatnonzero(np.unpackbits(bits))] = True
-        return is_trained
+        if "trained_samples" in self.resumed:  # as in format 2
+            bits = np.frombuffer(base64.b64decode(self.resumed["trained_samples"]), np.uint8)
+        else:
+            bits = self._indexed(0).arrays["trained_samples"]
+        return np.unpackbits(bits, count=count).view(bool) if len(bits) else np.zeros(count, bool)
 
     def true_lengths(self, rows: pa.RecordBatch) -> np.ndarray:
         """The length of each sample of these rows, without its padding."""
@@ -215,8 +259,14 @@ class ShardsFolder:
         """For each of these rows, the sum of the weights in its whole step on all ranks."""
         if self.is_weighted:
             return view(rows.column(own_column("step_weight", self.kept)))
-        trained = self.manifest["trained_tokens_by_step"]
-        return np.array([trained[step] for step in view(rows.column("step"))], np.float64)
+        return self.step_trained_tokens(rows).astype(np.float64)
+
+    def step_trained_tokens(self, rows: pa.RecordBatch) -> np.ndarray:
+        """For each of these rows, the trained tokens of its whole step on all ranks."""
+        if (name := own_column(STEP_TRAINED_TOKENS, self.kept)) in rows.schema.names:
+            return view(rows.column(name))
+        by_step = self.manifest["trained_tokens_by_step"]  # before format 3
+        return np.array([by_step[step] for step in view(rows.column("step"))])
 
     def sources(self, rows: pa.RecordBatch) -> list[str]:
         """The source of each sample of these rows. Before format 3, only tokens/ knew it."""
@@ -246,11 +296,6 @@ def replaced(place: str) -> PackerError:
         "Start the job again from its last checkpoint; `load_state_dict` tells whether the new shards go on from "
         "there. To prepare another run beside a running one, use a folder of its own.",
     )
-
-
-def bits_as_text(flags: np.ndarray) -> str:
-    """A list of a million ids would slow down every rank that reads the manifest."""
-    return base64.b64encode(np.packbits(flags).tobytes()).decode()
 
 
 def balance_commands(root: Path, history: list[Json], present: Json = DEFAULT_SETTINGS) -> str:

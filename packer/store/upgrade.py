@@ -45,7 +45,9 @@ def upgraded(kind: str, stored: Json) -> Json:
         if settings["chat_template"] == "moss" or "moss" in today["counts"]["markup"]:
             today["stops"] = [MOSS_FIELDS[-1].marker]
     if kind == "shards" and today["resumed"]:
-        today["resumed"] = {"last_steps": []} | today["resumed"]
+        first_step = today["epoch_starts"][today["resumed"]["epoch"]]
+        trained = sum(today["trained_tokens_by_step"][first_step : today["settings"]["from_step"]])
+        today["resumed"] = {"last_steps": [], "trained_tokens": trained} | today["resumed"]
     return today
 
 

@@ -8,6 +8,7 @@ A position means something only in its own plan, so the state in a checkpoint na
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,11 +42,21 @@ class Order:
 
     def __init__(self, shards: ShardsFolder, rows_by_step: np.ndarray, repeat: int) -> None:
         self.repeat, self._first_step = repeat, shards.first_step
-        count = len(rows_by_step)
-        random = np.random.default_rng([shards.settings["seed"], repeat])
-        self._planned = random.permutation(count) if repeat else np.arange(count)
-        self._starts = offsets_of(rows_by_step[self._planned])
-        self._starts_on_disk = offsets_of(rows_by_step)
+        self._seed, self._rows_by_step = shards.settings["seed"], rows_by_step
+
+    # These grow with the plan, so they wait until a row is asked for.
+    @cached_property
+    def _planned(self) -> np.ndarray:
+        count = len(self._rows_by_step)
+        return np.random.default_rng([self._seed, self.repeat]).permutation(count) if self.repeat else np.arange(count)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return offsets_of(self._rows_by_step[self._planned])
+
+    @cached_property
+    def _starts_on_disk(self) -> np.ndarray:
+        return offsets_of(self._rows_by_step)
 
     def position_at(self, place: int) -> Position:
         index = int(np.searchsorted(self._starts, place, "right")) - 1

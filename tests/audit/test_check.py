@@ -11,7 +11,7 @@ import pytest
 import packer
 import packer.audit.check
 from packer import arrays
-from packer.plan import balance, measures
+from packer.plan import measures, reading
 from packer.store import arrow, shards, tokens
 from packer.store.manifest import FORMAT_VERSION, checksum, write_manifest
 from tests.support import SAMPLES, assistant, chat, cli, rollout, tokenized, user
@@ -85,10 +85,11 @@ DAMAGE = {
         "caps",
     ),
     "a wrong count": (
-        lambda out: edit_manifest(out / "shards", lambda m: m["trained_tokens_by_step"].reverse()),
+        lambda out: rewrite(out / SHARD, lambda rows: rows[0].update(step_trained_tokens=1)),
         "manifest.json",
         "trained_tokens",
     ),
+    "a lost index": (lambda out: rewrite(out / SHARD, len), "manifest.json", "format"),
     "a lost record": (
         lambda out: edit_manifest(out / "tokens", lambda m: m["counts"].update(records=999)),
         "manifest.json",
@@ -141,11 +142,6 @@ def with_column(name, change):
     return shards.RowMaker, "rows", fault
 
 
-def without_the_last_span(real, batch):
-    spans, counts = real(batch)
-    return np.delete(spans, counts.cumsum() - 1, axis=0), counts - 1
-
-
 def each_alone(real, folder, field):
     zeros = np.zeros(len(folder), int)
     return real(folder, field)._replace(ids=np.arange(len(folder)), lost=zeros, sources=zeros)
@@ -154,7 +150,7 @@ def each_alone(real, folder, field):
 # What holds the piece, its name, a wrong version that is given the real one, and the rule that must fail.
 WRONG_WRITERS = {
     "labels that mask nothing": (tokens, "labels_of", lambda real, ids, *rest: ids, "rows"),
-    "a lost span": (tokens, "spans_of", without_the_last_span, "rows"),
+    "a lost span": (shards._TokensFile, "spans", lambda real, *place: real(*place)[:-1], "rows"),
     "a misread column": (arrow, "flat", lambda real, column: real(column) - 1, "rows"),
     "reversed ids": (*with_column("input_ids", lambda ids: ids[::-1]), "rows"),
     "a trained first token": (*with_column("labels", lambda labels: [7, *labels[1:]]), "rows"),
@@ -163,7 +159,7 @@ WRONG_WRITERS = {
     "misplaced row ends": (arrays, "sums_of", lambda real, *arguments: real(*arguments)[::-1], "rows"),
     "one trained token too many": (tokens, "trained_counts", lambda real, batch: real(batch) + 1, "trained_tokens"),
     "counts of other steps": (measures, "step_loads", lambda real, *both: real(*both)[::-1], "trained_tokens"),
-    "ignored groups": (balance, "_read_groups", each_alone, "groups"),
+    "ignored groups": (reading, "_read_groups", each_alone, "groups"),
 }
 
 
@@ -179,7 +175,8 @@ def test_a_fault_in_any_piece_of_the_writer_fails_the_check(name, tmp_path, monk
         if getattr(holder, attribute, None) is real:
             monkeypatch.setattr(holder, attribute, lambda *arguments: fault(real, *arguments))
     packer.balance(out, dp=2, batch_size=4, group_by="prompt")
-    assert {failure["rule"] for failure in packer.check(out)["failures"]} == {rule}
+    failures = packer.check(out)["failures"]  # the search for warnings may stumble on the piece too
+    assert {failure["rule"] for failure in failures if "/shards" in failure["file"]} == {rule}
 
 
 def test_intact_but_uneven_shards_fail_with_no_flags(tmp_path):

@@ -76,8 +76,7 @@ WRONG_MANIFESTS = {
     "one more epoch": (lambda m: m["settings"].update(epochs=4), {"epochs"}),
     "no past": (lambda m: m.update(resumed=None), {"epochs"}),
     "the wrong epoch": (lambda m: m["resumed"].update(epoch=1), {"epochs"}),
-    "nothing trained": (lambda m: m["resumed"].update(trained_samples=""), {"every_sample_once"}),
-    "unknown samples": (lambda m: m["resumed"].update(trained_samples="/" * 16), {"epochs"}),
+    "nothing trained": (lambda m: m["resumed"].update(trained_tokens=0), {"trained_tokens"}),
     "other padding": (lambda m: m["settings"].update(pad_to=8), {"rows"}),
     "a drop that is none": (
         lambda m: (m["settings"].update(drop_last=True), m["dropped"].update(last=[0])),

@@ -23,7 +23,7 @@ from tests.support import SAMPLES, cli, cli_json, contents, labels_of, read_samp
     ],
 )
 def test_rows_hold_every_sample_once_with_its_labels(options, packed, monkeypatch):
-    monkeypatch.setattr("packer.plan.balance.BATCH_TOKENS", 30_000)
+    monkeypatch.setattr("packer.plan.writing.BATCH_TOKENS", 30_000)
     summary = packer.balance(packed, dp=3, **options)
     samples, shards = read_samples(packed), read_shards(packed)
     rows = [row for shard in shards for row in shard]

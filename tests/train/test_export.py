@@ -12,7 +12,7 @@ from tests.support import cli, contents, labels_of, read_jsonl, read_samples, re
 
 @pytest.fixture
 def out(tmp_path, monkeypatch):
-    monkeypatch.setattr("packer.plan.balance.BATCH_TOKENS", 400)
+    monkeypatch.setattr("packer.plan.writing.BATCH_TOKENS", 400)
     tokenized(tmp_path, [rollout(4 + n * 5 % 23, reward=n / 2 if n else math.inf) for n in range(70)], keep=["reward"])
     packer.balance(tmp_path / "packed", dp=3, max_tokens=50)
     return tmp_path / "packed"
