@@ -34,6 +34,7 @@ DEFAULT_FOLDER = "packed"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_BATCH_SIZE = 8
+MAX_WEIGHT = 1_000_000  # weights multiply, and their product must fit a float32
 # The default limits of `packer check`. The spread's is a share of the mean rank's total.
 MAX_IDLE_PERCENT = 5
 MAX_SPREAD_PERCENT = 1
@@ -513,6 +514,9 @@ class SourceKeys(SourceSettings):
         1, None, "How often its samples appear; with shares, at most."
     )
     limit: Count | None = option(None, None, "Train on at most this many of its records, picked by the seed.")
+    weight: Annotated[float, Kind(above=0, at_most=MAX_WEIGHT)] = option(
+        1, None, "Multiply the loss of all its samples by this. Shares still count tokens."
+    )
 
 
 class HeldOutKeys(Options):

@@ -165,6 +165,8 @@ class Answers:
         if left_out := self._in_no_shard():
             sentences.append(left_out)
         on_the_table = "A source's share is its part of the trained tokens."
+        if figures["weighted"]:
+            on_the_table += " Its part of the loss also counts their weights."
         if len(sources) > MOST_SOURCES:
             command = self.command("stats", "--json")
             on_the_table += f" The table has the {MOST_SOURCES} largest sources, and `{command}` has them all."
@@ -198,12 +200,13 @@ class Answers:
         total = sum((counts for _, counts in rows), Counter())
         if len(rows) > 1:
             rows.append(("all", total))
-        headings = [name for name in rows[0][1] if total[name] or name == "dropped"]
+        headings = [name for name in rows[0][1] if (total[name] and name != "weight") or name == "dropped"]
+        parts = {"share": "trained tokens"} | ({"of the loss": "weight"} if self._figures["weighted"] else {})
         table = []
         for name, counts in rows:
-            share = percent(100 * counts["trained tokens"] / total["trained tokens"])
-            table.append([name, *(counts[heading] for heading in headings), share])
-        return ["source", *headings, "share"], table
+            shares = (percent(100 * counts[key] / total[key]) for key in parts.values())
+            table.append([name, *(counts[heading] for heading in headings), *shares])
+        return ["source", *headings, *parts], table
 
     def balance(self) -> list[str]:
         figures, balance = self._figures, self._figures["balance"]
@@ -259,9 +262,9 @@ class Answers:
         return [" ".join(answer), f"To see such a sample, run `{self.command('inspect', '--sample', example)}`."]
 
     def role_table(self) -> tuple[list[str], list[list[object]]]:
-        roles, trained = self._figures["roles"], self._figures["trained_tokens"]
+        roles, weight = self._figures["roles"], self._figures["weight"]
         rows: list[list[object]] = [
-            [role, its["tokens"], its["trained_tokens"], percent(100 * its["trained_tokens"] / trained)]
+            [role, its["tokens"], its["trained_tokens"], percent(100 * its["weight"] / weight)]
             for role, its in roles.items()
         ]
         return ["role", "tokens", "trained", "of the loss"], rows
@@ -336,7 +339,7 @@ def _serious_samples(found: Json) -> str:
     return samples
 
 
-def _numbers_of(source: Json) -> dict[str, int]:
+def _numbers_of(source: Json) -> dict[str, float]:
     return {
         "records read": source["records"],
         "dropped": sum(source["dropped"].values()),
@@ -346,6 +349,7 @@ def _numbers_of(source: Json) -> dict[str, int]:
         "samples": source["samples"],
         "in no shard": sum(source["in_no_shard"].values()),
         "trained tokens": source["trained_tokens"],
+        "weight": source["weight"],
     }
 
 

@@ -21,7 +21,7 @@ from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
 from packer.options import Diff
 from packer.store.arrow import flat, map_verified, sizes_of, view
 from packer.store.manifest import PARTS
-from packer.store.tokens import TokensFolder, batch_labels
+from packer.store.tokens import TokensFolder, batch_labels, batch_weights, has_weights, sample_weights
 from packer.warning_table import Warn
 from packer.workers import Workers
 
@@ -42,6 +42,7 @@ def diff(options: Diff) -> Json:
 
     not_sought = old_parts[0].warnings_not_sought + new_parts[0].warnings_not_sought
     warnings = _changed(before.warnings(not_sought), after.warnings(not_sought))
+    is_weighted = before.samples.weights.any() or after.samples.weights.any()
     changes = _match(before.samples, after.samples)
     counts = {name: max(map(len, change)) for name, change in changes.items()}
     return {
@@ -53,7 +54,7 @@ def diff(options: Diff) -> Json:
         "matched_by": "content" if by_content else "line",
         **counts,
         "sources": _by_source(before, after, changes),
-        "totals": _beside(before.sizes(), after.sizes()) | warnings,
+        "totals": _beside(before.sizes(is_weighted), after.sizes(is_weighted)) | warnings,
         "rejected_by_reason": _changed(before.rejected(), after.rejected()),
         "examples": [
             {"change": name, **example_of(before.find(change.old, at), after.find(change.new, at))}
@@ -83,6 +84,8 @@ class _Hashes(NamedTuple):
     source: np.ndarray  # of its source's name
     ids: np.ndarray
     mask: np.ndarray
+    weights: np.ndarray  # 0 if it has none but 0 and 1
+    total_weight: np.ndarray  # the sum over its tokens
     messages: np.ndarray  # of which messages have loss
     turns: np.ndarray  # a count
     notes: np.ndarray  # the warnings that tokenize stored
@@ -118,9 +121,10 @@ class _Side:
         number, first = int(numbers[at]), self._parts[0]
         return (first, number) if number < len(first) else (self._parts[1], number - len(first))
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, with_weight: bool) -> dict[str, int]:
         names = ("samples", "tokens", "trained_tokens", "rejected")
-        return {name: sum(part.manifest["counts"][name] for part in self._parts) for name in names}
+        sizes = {name: sum(part.manifest["counts"][name] for part in self._parts) for name in names}
+        return sizes | ({"weight": round(self.samples.total_weight.sum())} if with_weight else {})
 
     def rejected(self) -> dict[str, int]:
         return self._parts[0].manifest["counts"]["rejected_by_reason"]  # a validation part rejects nothing
@@ -149,11 +153,19 @@ def _hash_file(file: _File) -> tuple[_Hashes, list[str]]:
         source=source,
         ids=_hash_of_each(flat(batch.column("input_ids")), lengths),
         mask=_hash_of_each(has_loss, lengths),
+        weights=_hash_of_weights(batch, lengths),
+        total_weight=sample_weights(batch),
         messages=_hash_of_messages(batch, has_loss),
         turns=sizes_of(batch.column("turn_ends")),
         notes=view(batch.column("notes")).copy(),  # a view would keep the whole file mapped
     )
     return hashes, names
+
+
+def _hash_of_weights(batch: pa.RecordBatch, lengths: np.ndarray) -> np.ndarray:
+    if not has_weights(batch):
+        return np.zeros(batch.num_rows, np.uint64)
+    return _hash_of_each(batch_weights(batch), lengths) * (sizes_of(batch.column("span_weights")) > 0)
 
 
 def _hash_of_messages(batch: pa.RecordBatch, has_loss: np.ndarray) -> np.ndarray:
@@ -208,7 +220,8 @@ def _match(old: _Hashes, new: _Hashes) -> dict[str, _Change]:
         order = np.argsort(np.concatenate(new_taken))
         return _Change(np.concatenate(old_taken)[order], np.concatenate(new_taken)[order])
 
-    same = take(("ids", "mask"))
+    same = take(("ids", "mask", "weights"))
+    only_weights = take(("ids", "mask"))
     only_mask = take(("ids",))
     ids_changed = take(("turns",), ())
     # Other ids must not hide that a message gained or lost its loss, so such a sample counts under both.
@@ -220,6 +233,7 @@ def _match(old: _Hashes, new: _Hashes) -> dict[str, _Change]:
         "same": same,
         "ids_changed": ids_changed,
         "mask_changed": mask_changed,
+        "weights_changed": only_weights,
         "added": _Change(old_left[:0], new_left),
         "removed": _Change(old_left, new_left[:0]),
     }

@@ -81,7 +81,7 @@ def _lines_of_template(tokens: TokensFolder) -> list[str] | None:
 
 class _Word(NamedTuple):
     text: str
-    trained: bool
+    weight: float
 
 
 def example_of(old: tuple[TokensFolder, int] | None, new: tuple[TokensFolder, int] | None) -> Json:
@@ -98,7 +98,7 @@ def example_of(old: tuple[TokensFolder, int] | None, new: tuple[TokensFolder, in
     if old and new:
         places = _differing(*words)[:MOST_PASSAGES]
     else:
-        first = next((at for at, word in enumerate(words[0]) if word.trained), 0)
+        first = next((at for at, word in enumerate(words[0]) if word.weight), 0)
         places = [[(max(first - CONTEXT, 0), first + CONTEXT)]]
     for index, sample in enumerate(filter(None, about.values())):
         sample["passages"] = [_passage(words[index], *place[index]) for place in places]
@@ -116,9 +116,9 @@ def _read(tokens: TokensFolder, number: int) -> tuple[Json, list[_Word]]:
         "part": tokens.manifest.get("part"),
         "trained_roles": list(dict.fromkeys(stretch["role"] for stretch in stretches if stretch["trained"])),
     }
-    runs = groupby(stretches, lambda stretch: stretch["trained"])
-    texts = [("".join(stretch["text"] for stretch in run), trained) for trained, run in runs]
-    return about, [_Word(word, trained) for text, trained in texts for word in WORD.findall(text)]
+    runs = groupby(stretches, lambda stretch: stretch["weight"])
+    texts = [("".join(stretch["text"] for stretch in run), weight) for weight, run in runs]
+    return about, [_Word(word, weight) for text, weight in texts for word in WORD.findall(text)]
 
 
 def _differing(old: list[_Word], new: list[_Word]) -> list[list[tuple[int, int]]]:
@@ -138,8 +138,10 @@ def _differing(old: list[_Word], new: list[_Word]) -> list[list[tuple[int, int]]
 def _passage(words: list[_Word], start: int, end: int) -> list[Json]:
     """These words with some before and after, as spans. An ellipsis stands where the sample goes on."""
     start, end = max(start - CONTEXT, 0), min(end, start + 4 * CONTEXT) + CONTEXT
-    runs = groupby(words[start:end], lambda word: word.trained)
-    spans: list[Json] = [{"text": "".join(word.text for word in run), "trained": trained} for trained, run in runs]
+    spans: list[Json] = [
+        {"text": "".join(word.text for word in run), "trained": weight > 0, "weight": weight}
+        for weight, run in groupby(words[start:end], lambda word: word.weight)
+    ]
     if start > 0:
         spans[0]["text"] = "…" + spans[0]["text"]
     if end < len(words):

@@ -16,7 +16,7 @@ from packer.arrays import offsets_of
 from packer.audit.find.findings import earlier_samples, features_of
 from packer.audit.samples import Spelled, samples_together, with_partners
 from packer.errors import PackerError, UsageError
-from packer.model import Json, Role
+from packer.model import Json
 from packer.options import Inspect, Settings
 from packer.read.chunks import Chunk, chunk_of, pieces_of
 from packer.read.files import Source
@@ -149,12 +149,7 @@ class _Finder:
         if is_match and self._earlier is not None:
             shown["repeats"] = int(self._earlier[number])
         if self._query.tokens:
-            texts = spelled.texts(range(len(spelled.ids) + 1))
-            tokens = zip(spelled.ids.tolist(), texts, spelled.roles, spelled.labels.tolist(), strict=True)
-            shown["tokens"] = [
-                {"position": position, "id": token, "text": text, "role": Role(role).name, "label": label}
-                for position, (token, text, role, label) in enumerate(tokens)
-            ]
+            shown["tokens"] = spelled.tokens()
         return shown
 
 

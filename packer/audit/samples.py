@@ -12,7 +12,7 @@ from packer.model import NO_LOSS, Json, Role
 from packer.store.arrow import flat, sizes_of, view
 from packer.store.kept import TASK_FIELDS
 from packer.store.tokenizer import Vocabulary
-from packer.store.tokens import batch_labels, ends_record
+from packer.store.tokens import batch_labels, batch_weights, ends_record
 
 
 class Spelled:
@@ -22,6 +22,7 @@ class Spelled:
         self.ids = flat(sample.column("input_ids"))
         self.labels = batch_labels(sample)
         self.trained = self.labels != NO_LOSS
+        self.weights = batch_weights(sample)
         self.roles = flat(sample.column("roles")).repeat(np.diff(flat(sample.column("role_ends")), prepend=0))
         self.pieces = vocabulary.spell(self.ids.tolist())
 
@@ -30,9 +31,13 @@ class Spelled:
         decoder, count = codecs.getincrementaldecoder("utf-8")("replace"), len(self.ids)
         return [decoder.decode(b"".join(self.pieces[start:end]), final=end == count) for start, end in pairwise(edges)]
 
+    def weight(self, position: int) -> float:
+        """As it was given: 0.1, and not what a float32 makes of that."""
+        return float(str(self.weights[position]))
+
     def starts(self, *looks: np.ndarray) -> np.ndarray:
-        """Whether each token differs from the one before it in role, in loss or in one of `looks`."""
-        changes = [values[1:] != values[:-1] for values in (self.roles, self.trained, *looks)]
+        """Whether each token differs from the one before it in role, in weight or in one of `looks`."""
+        changes = [values[1:] != values[:-1] for values in (self.roles, self.weights, *looks)]
         return np.append(True, np.any(changes, axis=0))
 
     def stretches(self, *looks: np.ndarray) -> list[Json]:
@@ -44,9 +49,23 @@ class Spelled:
                 "end": end,
                 "role": Role(self.roles[start]).name,
                 "trained": bool(self.trained[start]),
+                "weight": self.weight(start),
                 "text": text,
             }
             for (start, end), text in zip(pairwise(edges), self.texts(edges), strict=True)
+        ]
+
+    def tokens(self) -> list[Json]:
+        return [
+            {
+                "position": position,
+                "id": int(self.ids[position]),
+                "text": text,
+                "role": Role(self.roles[position]).name,
+                "label": int(self.labels[position]),
+                "weight": self.weight(position),
+            }
+            for position, text in enumerate(self.texts(range(len(self.ids) + 1)))
         ]
 
 

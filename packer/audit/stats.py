@@ -17,7 +17,7 @@ from packer.plan.measures import ASSUMED_HIDDEN_SIZE, Limits, baseline_loads, co
 from packer.store.arrow import flat, sizes_of, view
 from packer.store.shards import ShardsFolder
 from packer.store.stops import model_needs
-from packer.store.tokens import LEFT_OUT, TokensFolder, batch_labels
+from packer.store.tokens import LEFT_OUT, TokensFolder, batch_labels, batch_weights, has_weights
 
 # In the order of a conversation, and not of their stored numbers.
 ROLES_AS_READ = (Role.markup, Role.system, Role.user, *ANSWER_ROLES, Role.tool, Role.unknown)
@@ -42,7 +42,7 @@ def stats(options: Stats) -> Json:
 
 
 class Measured(NamedTuple):
-    """Each array has an entry for each sample, but the last two, which have a line for each file."""
+    """Each array has an entry for each sample, but the last three, which have a line for each file."""
 
     sources: np.ndarray  # the position of its source among the names
     is_repeat: np.ndarray  # whether it is a further copy that a recipe made
@@ -51,6 +51,7 @@ class Measured(NamedTuple):
     lengths: np.ndarray
     full_lengths: np.ndarray
     trained: np.ndarray
+    weights: np.ndarray  # the sum over its tokens
     last_trained: np.ndarray  # the position of the last trained token, white space aside
     last_trained_id: np.ndarray
     turns: np.ndarray
@@ -59,6 +60,7 @@ class Measured(NamedTuple):
     split_squares: np.ndarray  # and of their squares
     tokens_by_role: np.ndarray
     trained_by_role: np.ndarray
+    weight_by_role: np.ndarray
 
 
 class Balance:
@@ -122,6 +124,7 @@ class Survey:
         roles, spans_a_sample = flat(batch.column("roles")), sizes_of(batch.column("roles"))
         edges = span_starts(batch)
         span_lengths, span_trained = np.diff(edges, append=len(ids)), np.add.reduceat(has_loss, edges, dtype=np.int32)
+        span_weights = np.add.reduceat(batch_weights(batch), edges, dtype=float) if has_weights(batch) else span_trained
 
         # A turn's own sample would run to the turn's end, and then have the markup that follows the last answer here.
         turn_ends, turns = flat(batch.column("turn_ends")).astype(np.int64), sizes_of(batch.column("turn_ends"))
@@ -137,6 +140,7 @@ class Survey:
             lengths=lengths,
             full_lengths=view(batch.column("full_length")).astype(np.int64),
             trained=sums_of(span_trained, spans_a_sample),
+            weights=np.add.reduceat(span_weights, offsets_of(spans_a_sample)[:-1], dtype=float),
             last_trained=last_trained - starts[:-1],
             last_trained_id=ids[last_trained],
             turns=turns,
@@ -145,6 +149,7 @@ class Survey:
             split_squares=sums_of(split_lengths**2, turns),
             tokens_by_role=np.bincount(roles, span_lengths, len(Role))[None],
             trained_by_role=np.bincount(roles, span_trained, len(Role))[None],
+            weight_by_role=np.bincount(roles, span_weights, len(Role))[None],
         )
 
     def balance(self) -> Balance | None:
@@ -154,7 +159,6 @@ class Survey:
     def figures(self, balance: Balance | None, shards_error: str | None = None) -> Json:
         tokens, samples, audit, rejected = self.tokens, self.samples, self.audit, _Rejected(self.tokens)
         settings, counts, facts = tokens.manifest["settings"], tokens.manifest["counts"], tokens.vocabulary.facts
-        tokens_by_role, trained_by_role = samples.tokens_by_role.sum(axis=0), samples.trained_by_role.sum(axis=0)
         preferences = _preferences(samples, tokens.task)
         return {
             "settings": settings,
@@ -164,17 +168,15 @@ class Survey:
             "samples": len(tokens),
             "tokens": int(samples.lengths.sum()),
             "trained_tokens": int(samples.trained.sum()),
+            "weighted": tokens.is_weighted,
+            "weight": float(samples.weights.sum()),
             "sources": self._sources(rejected.by_source, balance.plan.dropped if balance else {}),
             "lengths": _range_of(samples.lengths)
             | {"histogram": _histogram(samples.lengths, SAMPLE_BINS, samples=None)},
             "truncation": _truncation(samples, rejected.too_long, settings["max_length"], tokens.task),
             "context_length": facts.context_length,
-            "roles": {
-                role.name: {"tokens": int(tokens_by_role[role]), "trained_tokens": int(trained_by_role[role])}
-                for role in ROLES_AS_READ
-                if tokens_by_role[role]
-            },
-            "user_loss_percent": float(100 * trained_by_role[Role.user] / samples.trained.sum()),
+            "roles": _roles(samples),
+            "user_loss_percent": float(100 * samples.weight_by_role[:, Role.user].sum() / samples.weights.sum()),
             "endings": self._endings(),
             **model_needs(tokens),
             "findings": audit.found(),
@@ -203,6 +205,7 @@ class Survey:
         }
         sums = {key: sums_by(samples.sources, its.astype(np.int64), len(names)) for key, its in of_samples.items()}
         left_out = {reason: Counter(samples.sources[ids].tolist()) for reason, ids in in_no_shard.items()}
+        weights = np.bincount(samples.sources, samples.weights, len(names))
         figures, all_trained = {}, int(samples.trained.sum())
         for position, name in enumerate(names):
             counts = {key: int(its[position]) for key, its in sums.items()}
@@ -214,6 +217,7 @@ class Survey:
                 "held_out": held_out,
                 **counts,
                 "share": counts["trained_tokens"] / all_trained,
+                "weight": float(weights[position]),
                 "in_no_shard": {reason: its[position] for reason, its in left_out.items() if its[position]},
                 "max_length": self._of_recipe.get(name, manifest)["settings"]["max_length"],
             }
@@ -231,6 +235,18 @@ class Survey:
                 {"token": text, "special": is_marker, "samples": int(counts[index]), "example": int(firsts[index])}
             )
         return endings
+
+
+def _roles(samples: Measured) -> Json:
+    return {
+        role.name: {
+            "tokens": int(samples.tokens_by_role[:, role].sum()),
+            "trained_tokens": int(samples.trained_by_role[:, role].sum()),
+            "weight": float(samples.weight_by_role[:, role].sum()),
+        }
+        for role in ROLES_AS_READ
+        if samples.tokens_by_role[:, role].any()
+    }
 
 
 def _last_trained(has_loss: np.ndarray, is_space: np.ndarray, starts: np.ndarray) -> np.ndarray:

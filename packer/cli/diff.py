@@ -7,10 +7,12 @@ from typing import Any
 from packer.cli import markdown
 from packer.cli.output import print_table, say
 from packer.errors import plural
-from packer.visible import visible_line
+from packer.visible import times, visible_line
 
-CHANGES = {name: name.replace("_", " ") for name in ("same", "ids_changed", "mask_changed", "added", "removed")}
+KINDS = ("same", "ids_changed", "mask_changed", "weights_changed", "added", "removed")
+CHANGES = {name: name.replace("_", " ") for name in KINDS}
 TOTALS = {"samples": "samples", "tokens": "tokens", "trained_tokens": "trained tokens", "rejected": "rejected records"}
+TOTALS |= {"weight": "sum of weights"}
 BY_LINE = (
     "Samples are matched by file and line, since an earlier packer wrote a folder. So a record that moved counts as "
     "changed. To match by content, run `packer tokenize` again for that folder."
@@ -54,7 +56,7 @@ def _sections(result: dict[str, Any]) -> Iterator[tuple[str, list[tuple], list[s
         yield "The template changed:", [], lines
     if result["matched_by"] == "line":
         yield BY_LINE, [], []
-    yield "", [("source", *CHANGES.values()), *_source_rows(result)], []
+    yield "", _source_table(result), []
     if not result["alike"]:
         totals = {TOTALS.get(name, f"samples with {name}"): its for name, its in result["totals"].items()}
         totals |= {f"rejected as {reason}": its for reason, its in result["rejected_by_reason"].items()}
@@ -86,14 +88,17 @@ def _values(old: Any, new: Any) -> tuple[str, str]:
     return _short(before), _short(after)
 
 
-def _source_rows(result: dict[str, Any]) -> list[tuple[Any, ...]]:
+def _source_table(result: dict[str, Any]) -> list[tuple[Any, ...]]:
     """The sources with the most changes come first."""
+    kinds = [kind for kind in KINDS if result[kind] or kind != "weights_changed"]
     by_changes = sorted(result["sources"].items(), key=lambda item: item[1]["same"] - sum(item[1].values()))
-    rows = [(_short(name, from_end=True), *(counts[key] for key in CHANGES)) for name, counts in by_changes]
+    rows = [(_short(name, from_end=True), *(counts[kind] for kind in kinds)) for name, counts in by_changes]
     if len(rows) > MOST_ROWS:
         rest = rows[MOST_ROWS:]
         rows[MOST_ROWS:] = [(plural(len(rest), "more source"), *map(sum, list(zip(*rest, strict=True))[1:]))]
-    return rows if len(rows) == 1 else [*rows, ("all", *(result[key] for key in CHANGES))]
+    if len(rows) > 1:
+        rows.append(("all", *(result[kind] for kind in kinds)))
+    return [("source", *(CHANGES[kind] for kind in kinds)), *rows]
 
 
 def _example_lines(example: dict[str, Any]) -> list[str]:
@@ -109,7 +114,7 @@ def _example_lines(example: dict[str, Any]) -> list[str]:
         lines.append("")
         for side, spans in zip(sides, both, strict=True):
             for span in spans:
-                gutter = "TRAINED +" if span["trained"] else " masked |"
+                gutter = f"TRAINED{times(span['weight'])} +" if span["trained"] else " masked |"
                 lines.append(f"{side} {gutter} " + visible_line(span["text"].replace("\n", "↵")))
     return lines if passages else [*lines, SAME_TEXT]
 

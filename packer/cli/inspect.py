@@ -10,7 +10,7 @@ from typer import style
 
 from packer.cli.output import print_table, say
 from packer.errors import plural
-from packer.visible import visible, visible_line
+from packer.visible import times, visible, visible_line
 
 EXCERPT = 48
 
@@ -77,7 +77,10 @@ def _print_sample(view: dict[str, Any], heading: str, first_token: int = 0) -> N
 
 
 def _print_tokens(tokens: list[dict[str, Any]]) -> None:
-    rows = [(t["position"], _bare(t["id"]), t["role"], _bare(t["label"]), _quoted(t["text"])) for t in tokens]
+    rows = [
+        (it["position"], f"{it['id']:>6}", it["role"], f"{it['label']:>6}{times(it['weight'])}", _quoted(it["text"]))
+        for it in tokens
+    ]
     print_table([("position", "id", "role", "label", "text"), *rows])
 
 
@@ -86,9 +89,9 @@ def _print_text(stretches: list[dict[str, Any]]) -> None:
     for trained, run in groupby(stretches, lambda stretch: stretch["trained"]):
         _print_lines("".join(part["text"] for part in run), trained)
     rows = []
-    for trained_role, group in groupby(stretches, lambda stretch: stretch["trained"] and stretch["role"]):
+    for (weight, _), group in groupby(stretches, lambda it: (it["weight"], it["trained"] and it["role"])):
         parts = list(group)
-        text, loss = "".join(part["text"] for part in parts), "trained" if trained_role else "masked"
+        text, loss = "".join(part["text"] for part in parts), f"trained{times(weight)}" if weight else "masked"
         roles = dict.fromkeys(part["role"] for part in parts if part["role"] != "markup") or ["markup"]
         excerpt = text if len(text) <= EXCERPT else f"{text[: EXCERPT // 2]} … {text[-EXCERPT // 2 :]}"
         rows.append((parts[0]["start"], parts[-1]["end"], loss, ", ".join(roles), _quoted(excerpt)))
@@ -107,10 +110,6 @@ def _print_lines(text: str, trained: bool) -> None:
 def _print_styled(line: str, **look: Any) -> None:
     in_colour = (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
     print(style(line, **look) if in_colour else line)
-
-
-def _bare(number: int) -> str:
-    return f"{number:>6}"
 
 
 def _quoted(text: str) -> str:

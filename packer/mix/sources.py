@@ -16,9 +16,10 @@ from packer.model import Json
 from packer.options import Settings
 from packer.read.files import Download, Source, identity_of, plain_size
 from packer.read.sources import find_sources
+from packer.store.arrow import map_stream, write_stream
 from packer.store.manifest import checksum, code_fingerprint, fingerprint, read_manifest
-from packer.store.staging import Stage
-from packer.store.tokens import REJECTED
+from packer.store.staging import Stage, renamed_to
+from packer.store.tokens import REJECTED, times_weight
 from packer.tokenizing.chunk import InvalidInput
 from packer.tokenizing.job import Job
 from packer.tokenizing.run import prepare_job, write_tokens
@@ -58,7 +59,7 @@ class Tokenized:
 
     name: str
     found: Found
-    key: str
+    key: str  # of all but the source's weight
     path: Path
     files: list[Json]  # those of samples
     summary: Json  # as tokenize gives it
@@ -128,7 +129,18 @@ def tokenize_source(run: Run, job: Job, name: str, found: Found) -> Tokenized:
     with run.recipe.at("sources", name):
         reused = Cache().fetch_or_make(key, folder, make)
     manifest = read_manifest(folder)
-    return Tokenized(name, found, key, folder, manifest["files"][:-1], manifest["summary"], reused)
+    files, weight = manifest["files"][:-1], next(its.keys.weight for its in run.recipe.sources if its.name == name)
+    if weight != 1:
+        files = [_weighed_file(folder, file, weight, run.stage.scratch) for file in files]
+    return Tokenized(name, found, key, folder, files, manifest["summary"], reused)
+
+
+def _weighed_file(folder: Path, file: Json, weight: float, scratch: Path) -> Json:
+    """It replaces the build's copy. The cache keeps the samples without the weight, so that they serve any other."""
+    (batch,) = map_stream(folder / file["name"])
+    with renamed_to(folder / file["name"], scratch) as path:
+        write_stream(path, [times_weight(batch, weight)])
+        return file | {"checksum": checksum(path)}
 
 
 def with_urls_shown(document: Any) -> Any:

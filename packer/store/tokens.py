@@ -163,6 +163,21 @@ def sample_weights(batch: pa.RecordBatch) -> np.ndarray:
     return np.add.reduceat(batch_weights(batch), starts, dtype=np.float64)
 
 
+def times_weight(batch: pa.RecordBatch, factor: float) -> pa.RecordBatch:
+    """The same samples, with each weight multiplied."""
+    weights, firsts = batch_weights(batch) * np.float32(factor), offsets_of(sizes_of(batch.column("input_ids")))
+    # A sample's first token has the weight 0, so no other run reaches into the next sample.
+    edges = np.flatnonzero(np.diff(weights, prepend=0, append=0))
+    starts, ends = edges[:-1], edges[1:]
+    is_weighted = ~np.isin(weights[starts], (0, 1))
+    starts, ends = starts[is_weighted], ends[is_weighted]
+    counts = np.diff(np.searchsorted(starts, firsts))
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns["weighted_spans"] = lists(_pairs(np.stack([starts, ends], 1) - firsts[:-1].repeat(counts)[:, None]), counts)
+    columns["span_weights"] = lists(numbers(weights[starts], np.float32), counts)
+    return pa.record_batch(columns)
+
+
 def ends_record(batch: pa.RecordBatch) -> np.ndarray:
     """Whether each sample is the last of its record."""
     lines, sources = view(batch.column("line")), np.array(batch.column("source").to_pylist(), object)

@@ -131,7 +131,7 @@ def test_a_preview_shows_what_tokenize_would_write_and_writes_nothing(folder, tm
 def test_stats_count_what_is_there(folder):
     stats, samples = cli_json("stats", cwd=folder), read_samples(folder / "packed")
     trained = sum(label != -100 for sample in samples for label in labels_of(sample))
-    assert stats["roles"]["reply"] == {"tokens": trained, "trained_tokens": trained}
+    assert stats["roles"]["reply"] == {"tokens": trained, "trained_tokens": trained, "weight": trained}
     assert stats["roles"]["system"]["tokens"] == 2 * len(load_tokenizer(SMOL).encode("Rules"))
     assert sum(role["tokens"] for role in stats["roles"].values()) == sum(len(s["input_ids"]) for s in samples)
     assert sum(bar["samples"] for bar in stats["lengths"]["histogram"]) == 4
@@ -160,7 +160,8 @@ def test_reasoning_calls_and_replies_are_roles_of_their_own(tmp_path, tokenizer_
     printed, page = " ".join(cli("stats", cwd=tmp_path).stdout.split()), (tmp_path / "report.html").read_text()
     for role in ("reasoning", "call", "reply"):
         tokens = sum(stretch["end"] - stretch["start"] for stretch in view["stretches"] if stretch["role"] == role)
-        assert roles[role] == {"tokens": tokens, "trained_tokens": tokens} and f"{role} {tokens} {tokens} " in printed
+        assert roles[role] == {"tokens": tokens, "trained_tokens": tokens, "weight": tokens}
+        assert f"{role} {tokens} {tokens} " in printed
         assert re.search(f'trained  {role} +"', listed) and f'data-role="{role}"' in page
 
 
