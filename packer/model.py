@@ -128,11 +128,9 @@ Content = Conversation | MossConversation | Pretokenized | PlainText | Preferenc
 class Outline:
     """The spans of a draft. Conversations of one shape share an outline, so that they cost no work for each span."""
 
-    sizes: np.ndarray  # in characters, without the draft's texts; a span may be empty
     roles: np.ndarray
     messages: np.ndarray
     weights: np.ndarray  # all 0 until the policy gives them
-    text_spans: np.ndarray  # the span in which each of the draft's texts stands
     turn_ends: np.ndarray  # the last span of each answered turn
     warnings: np.ndarray  # a line for each: a span, and the warning about it
     answer_ends: dict[int, int] = field(default_factory=dict)  # the last span of each assistant message
@@ -144,18 +142,16 @@ class Outline:
 
     @classmethod
     def of(
-        cls,
-        spans: Sequence[tuple[int, Role, int]],
-        turn_ends: Sequence[int] = (),
-        warnings: Sequence[tuple[int, Warn]] = (),
-        text_spans: Sequence[int] = (),
+        cls, spans: Sequence[tuple[Role, int]], turn_ends: Sequence[int], warnings: Sequence[tuple[int, Warn]]
     ) -> "Outline":
-        """Each span is its size, its role and its message."""
-        sizes, roles, messages = np.array(spans, np.int64).T
-        places = (np.array(text_spans, np.int64), np.array(turn_ends, np.int64))
-        weights = np.zeros(len(sizes), np.float32)
+        """Each span is its role and its message."""
+        roles, messages = zip(*spans, strict=True)
         return cls(
-            sizes, roles.astype(np.int8), messages, weights, *places, np.array(warnings, np.int64).reshape(-1, 2)
+            np.frombuffer(bytes(roles), np.int8),
+            np.array(messages, np.int64),
+            np.zeros(len(spans), np.float32),
+            np.array(turn_ends, np.int64),
+            np.array(warnings, np.int64).reshape(-1, 2),
         )
 
 
@@ -181,7 +177,18 @@ class Draft(NamedTuple):
 
     pieces: Sequence[Piece]  # each is encoded on its own; the spans cover them end to end
     outline: Outline
-    texts: Sequence[str] = ()  # only a replay and MOSS have any; their lengths are still to be added to the sizes
+    sizes: Sequence[int]  # of the spans, in characters; a span may be empty
+
+    @classmethod
+    def of(
+        cls,
+        pieces: Sequence[Piece],
+        spans: Sequence[tuple[int, Role, int]],
+        turn_ends: Sequence[int] = (),
+        warnings: Sequence[tuple[int, Warn]] = (),
+    ) -> "Draft":
+        """Each span is its size, its role and its message."""
+        return cls(pieces, Outline.of([span[1:] for span in spans], turn_ends, warnings), [span[0] for span in spans])
 
 
 class Samples(NamedTuple):

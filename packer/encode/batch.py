@@ -41,13 +41,10 @@ class Batch:
         self._roles, self._weights = np.zeros(0, np.int8), np.zeros(0, np.float32)
 
     def add(self, drafts: Sequence[Draft]) -> list[SampleRef]:
-        piece_lists, outlines, text_lists = zip(*drafts, strict=True)
-        # The texts are measured first, since encoding drives them out of the processor's cache.
-        sizes, span_counts = joined([outline.sizes for outline in outlines])
+        piece_lists, outlines, size_lists = zip(*drafts, strict=True)
+        span_counts = np.fromiter(map(len, size_lists), np.int64, len(drafts))
         first_spans = offsets_of(span_counts)
-        text_spans, text_counts = joined([outline.text_spans for outline in outlines])
-        text_lengths = np.fromiter(map(len, chain.from_iterable(text_lists)), np.int64, len(text_spans))
-        np.add.at(sizes, text_spans + first_spans[:-1].repeat(text_counts), text_lengths)
+        sizes = np.fromiter(chain.from_iterable(size_lists), np.int64, first_spans[-1])
         weights = np.concatenate([outline.weights for outline in outlines])
 
         pieces = list(chain.from_iterable(piece_lists))

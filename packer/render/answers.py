@@ -14,9 +14,7 @@ from typing import NamedTuple
 
 from packer.render.marks import NAME, SPELLED, Rendering
 from packer.render.markup import Markup
-
-# Each prompt is a rendering of all the messages before it, so a record's prompts take quadratic time.
-MANY_ANSWERS = 32
+from packer.render.prompt import PromptInputs
 
 
 class Uncertain(Exception):
@@ -53,14 +51,16 @@ class Answers:
     `appended` is a last stop marker that the template leaves out. With `rough`, an answer starts at its first text.
     """
 
-    def __init__(self, rendering: Rendering, markup: Markup, has_fixed_prompt: bool, rough: bool) -> None:
-        self._rendering, self._markup, self._has_fixed_prompt = rendering, markup, has_fixed_prompt
-        self._known: dict[tuple[str, str], Prompt] = {}
+    def __init__(self, rendering: Rendering, markup: Markup, inputs: PromptInputs, rough: bool) -> None:
+        self._rendering, self._markup, self._inputs = rendering, markup, inputs
+        self._known: dict[tuple[str, int, str], Prompt] = {}
+        self.prefills_left: list[str] = []  # of prompts that reach into an answer's own text: where they stop matching
         self.appended = ""
         self.empty_thoughts: list[int] = []
         self.found: list[Answer] = []
         roles = [message["role"] for message in rendering.conversation.messages]
         self._first_question = roles.index("user") if "user" in roles else len(roles)
+        self._first_of_each_role = [roles.index(role) for role in set(roles)]
         seen = set()
         for run in _answer_runs(rendering):
             # A template may put a message's text after the results of its calls, with no header.
@@ -80,7 +80,9 @@ class Answers:
         start, prefill = prompt.place + size, prompt.text[size:]
         if start == limit and prefill and run.after > run.first:  # the prompt may reach into the message's own text
             own_text = rendering.text[limit : rendering.end_of(run.first)]
-            start += rendering.sandbox.observe(self._markup.common, prefill, own_text)
+            size = self._markup.common(prefill, own_text)
+            start += size
+            self.prefills_left.append(prefill[size:])
         if (end := self._end_of_empty_thought(floor, limit)) > start:
             self.empty_thoughts.append(run.message)
             return end, self._markup.no_thinking
@@ -95,17 +97,23 @@ class Answers:
     def _prompt(self, run: Run, floor: int, limit: int) -> Prompt:
         text, markup = self._rendering.text, self._markup
         # If the generation prompt is the same for every record, it need not be rendered: its header shows the place.
-        if not self._has_fixed_prompt:
-            return self._rendered_prompt(run, floor, limit)
-        if markup.role_header and text.count(markup.role_header, floor, limit) == 1:
+        if self._inputs.is_fixed and markup.role_header and text.count(markup.role_header, floor, limit) == 1:
             return Prompt(text.find(markup.role_header, floor), markup.header, markup.header)
-        # No header shows the place. In a long record, an answer after the same role and markup takes the same prompt.
+        if self._inputs.reads_details or run.message <= self._first_question:
+            return self._rendered_prompt(run, floor, limit)
+
+        # A prompt is a rendering of all the messages before it, so to render each would take quadratic time. An answer
+        # after the same role and the same markup takes the same prompt. Before the first tag may stand a result's id.
         base = self._rendering.end_of(run.first - 1)
-        key = (self._rendering.role(run.message - 1), text[base:limit])
-        if len(self.found) < MANY_ANSWERS or key not in self._known:
-            prompt = self._rendered_prompt(run, floor, limit)
-            self._known[key] = prompt._replace(place=prompt.place - base)
-        return self._known[key]._replace(place=self._known[key].place + base)
+        first = tag.start() if (tag := markup.tag.search(text, base, limit)) else base
+        roles_met = sum(index < run.message for index in self._first_of_each_role)
+        key = (self._rendering.role(run.message - 1), roles_met, text[first:limit])
+        if key in self._known:
+            return self._known[key]._replace(place=first + self._known[key].place)
+        prompt = self._rendered_prompt(run, floor, limit)
+        if prompt.text.startswith(passed := text[prompt.place : first]):
+            self._known[key] = Prompt(prompt.place + len(passed) - first, prompt.text[len(passed) :], prompt.header)
+        return prompt
 
     def _rendered_prompt(self, run: Run, floor: int, limit: int) -> Prompt:
         """A prompt ends in the closing of the message before the answer, and then a header."""

@@ -1,101 +1,99 @@
-"""Conversations to drafts: by replay where that is proven to give the template's text, and else by the full path.
+"""Conversations to drafts: by replay where every gap of the rendering is known, and else by the full path.
 
-A replay is made from a shape alone, and its guards look at one conversation alone. So what is remembered here saves
-time, and a record's mask never depends on the records before it.
+What is remembered here saves time, and must not move a mask. So the full path checks a sample of the replays.
 """
 
 import json
-from contextlib import suppress
 from functools import lru_cache
 
 from packer.errors import InvalidRecord
 from packer.model import Conversation, Draft, Json, TokenizerFacts
 from packer.options import SpecialText
-from packer.render.answers import MANY_ANSWERS
-from packer.render.dialect import ANSWER, CALL, QUESTION, TOOLS
+from packer.render.places import Places, Searcher
 from packer.render.replay import Replay
-from packer.render.sandbox import compiled
-from packer.render.spellings import Cutter, Finder
-from packer.render.standins import NoShape, Shape, Shaper, StandIn, Untraceable
+from packer.render.sandbox import MAX_STEPS, Steps
+from packer.render.spellings import Cutter
 from packer.render.template import Template
-from packer.render.trace import Log, Tracer
 from packer.render.written import mentions_in, require_mentions_kept
-from packer.tags import ALL_TAGS
 
-# A longer conversation seldom shares its shape with another, and a trace costs more than the full path.
-MOST_TRACED_MESSAGES = 2 * MANY_ANSWERS
-MOST_SHAPES = 4096
 CHECKED_EVERY = 256
+MANY_MESSAGES = 64  # past these, it pays to learn the length of a record before any prompt is rendered
+RENDERINGS_A_MESSAGE = 8  # the full path takes no more
 
 
 class ReplayFailed(Exception):
-    """A replay differs from Jinja's text, so the whole run is done again on the full path."""
+    """A replay differs from the full path, so the whole run is done again on that."""
 
 
 class Drafter:
-    """For one template with one set of variables."""
-
     def __init__(self, template: Template, cutter: Cutter, replays: bool) -> None:
-        self.template, self._cutter = template, cutter
-        self._spelled = Finder(template.spellings)
-        self._replay_of = lru_cache(MOST_SHAPES)(self._trace)
-        self._shaper = self._learn_shaper() if replays else None
+        self.template, self._cutter, self._replays = template, cutter, replays
+        self._searcher, self._replay = Searcher(template), Replay(template, cutter)
         self.until_check = 0
 
     def draft(self, conversation: Conversation, may_be_rough: bool) -> Draft:
         """A rough draft only tells the length, and saves work on a long conversation or one that mentions a tag."""
-        template, is_long = self.template, len(conversation.messages) > MOST_TRACED_MESSAGES
-        shaper = None if is_long or conversation.muted_text or conversation.documents else self._shaper
-        shaped = shaper and shaper.plain_shape(conversation)
-        mentioned = {} if shaped else mentions_in(conversation)  # a plain conversation holds no tag
+        template, steps = self.template, Steps()
+        mentioned = mentions_in(conversation)
         if mentioned and not may_be_rough:
             require_mentions_kept(conversation, mentioned, template)
-        if shaper and not (shaped or mentioned):
-            with suppress(NoShape):
-                shaped = shaper.shape(template.adapt(conversation))
-        if shaped and (draft := self._replayed(conversation, *shaped)):
-            return draft
-        rough = may_be_rough and (bool(mentioned) or (is_long and not template.has_fixed_prompt))
-        return template.draft(template.adapt(conversation), self._cutter, template.sandbox, rough)
+        conversation = template.adapt(conversation)
+        text, count = template.true_text(conversation, steps), len(conversation.messages)
 
-    def _replayed(self, conversation: Conversation, shape: Shape, values: list) -> Draft | None:
-        replay = self._replay_of(shape)
-        if replay is None or (draft := replay.draft(values)) is None:
-            return None
+        rough = may_be_rough and (bool(mentioned) or (template.prompt.reads_details and count > MANY_MESSAGES))
+        # Whether a record is within the limit must not depend on the path that it takes.
+        is_near_limit = (MAX_STEPS - steps.left) * count * RENDERINGS_A_MESSAGE > MAX_STEPS
+        is_unusual = rough or mentioned or is_near_limit or conversation.muted_text or conversation.documents
+        places = self._searcher.places(conversation, text) if self._replays and not is_unusual else None
+        if not places or not (keys := self._keys(conversation, text, places)):
+            return template.draft(conversation, text, steps, self._cutter, rough).draft
+
+        replayed = self._replay.draft(conversation, text, places, keys)
         self.until_check -= 1
-        if self.until_check <= 0 or not replay.is_checked:
-            self._check(draft, conversation)
-            self.until_check, replay.is_checked = CHECKED_EVERY, True
+        if replayed and self.until_check > 0:
+            return replayed
+        try:
+            draft, said, appended = template.draft(conversation, text, steps, self._cutter)
+        except InvalidRecord:
+            if replayed:
+                raise ReplayFailed from None
+            raise
+        if replayed:
+            self.until_check = CHECKED_EVERY
+        elif said:
+            self._replay.learn(places, keys, draft, said, appended)
+            replayed = self._replay.draft(conversation, text, places, keys)  # the gaps that were known must hold too
+        if replayed and all_of(replayed) != all_of(draft):
+            raise ReplayFailed
         return draft
 
-    def _trace(self, shape: Shape) -> Replay | None:
-        template, stand_in = self.template, StandIn(shape)
-        tracer = compiled(Tracer, template.sandbox.source, template.name)
-        log = Log(stand_in.is_text, template.tags)
-        try:
-            with tracer.writing_to(log):
-                draft = template.draft(stand_in.conversation, self._cutter, tracer)
-            return Replay(draft, log, self._spelled)
-        except (Untraceable, InvalidRecord):  # the full path judges the record itself
-            return None
+    def _keys(self, conversation: Conversation, text: str, places: Places) -> list | None:
+        """For each gap, the kind of text that follows it. Before an answer, also what its prompt can depend on."""
+        keys: list = [*places.kinds, None]
+        if self.template.prompt.is_fixed:
+            return keys
+        met: dict[str, bool] = {}  # the roles so far
+        message, position, opens_message = 0, 0, True
+        for number, kind in enumerate(places.kinds):
+            if opens_message and message and kind.role == "assistant":
+                keys[number] = (kind, bool(conversation.tools), *met)
+                if self.template.prompt.reads_details:
+                    prompt = self.template.prompt_for(conversation, message)
+                    if not prompt.startswith(text[:position]):
+                        return None
+                    keys[number] = (kind, prompt[position:])
+            met[kind.role] = True
+            position += len(places.gaps[number]) + len(places.texts[number])
+            message, opens_message = message + kind.ends_message, kind.ends_message
+        return keys
 
-    def _check(self, draft: Draft, conversation: Conversation) -> None:
-        text, true_text = "".join(map(str, draft.pieces)), self.template.render(conversation)
-        if not text.startswith(true_text) or text[len(true_text) :] not in ("", *self.template.stop_markers):
-            raise ReplayFailed
 
-    def _learn_shaper(self) -> Shaper:
-        """Tools and arguments stay out of the shape if the template gets by without a look inside them."""
-        tags, spellings = self.template.tags | ALL_TAGS, self.template.spellings
-        closed = Shaper(tags, spellings, opens_tools=False, opens_arguments=False)
-
-        def is_traceable(conversation: Conversation) -> bool:
-            shape, values = closed.shape(self.template.adapt(conversation))
-            replay = self._trace(shape)
-            return replay is not None and replay.draft(values) is not None
-
-        with_tools, with_call = Conversation([QUESTION, ANSWER], TOOLS), Conversation([QUESTION, CALL])
-        return Shaper(tags, spellings, not is_traceable(with_tools), not is_traceable(with_call))
+def all_of(draft: Draft) -> tuple:
+    """What decides the sample: the text, and all that its mask is made from."""
+    outline = draft.outline
+    spans = (list(draft.sizes), outline.roles.tolist(), outline.messages.tolist())
+    answers = (outline.turn_ends.tolist(), outline.answer_ends, outline.lost_reasoning, outline.empty_thoughts)
+    return "".join(map(str, draft.pieces)), spans, answers, sorted(outline.warnings.tolist()), len(outline.faults)
 
 
 class ChatRenderer:
@@ -119,16 +117,26 @@ class ChatRenderer:
             return Drafter(template, cutter, replays)
 
         self._drafter = drafter
+        self._for_variables = lru_cache(64)(self._choose)
         self._default = drafter("default", "{}")
         self._for_tools = drafter("tool_use", "{}") if "tool_use" in sources else self._default
 
     def start_chunk(self) -> None:
-        """Have Jinja check the next replay, so that every chunk has its sample."""
+        """Have the next replay checked, so that every chunk has its sample."""
         self._default.until_check = self._for_tools.until_check = 0
 
     def drafter_for(self, conversation: Conversation) -> Drafter:
         drafter = self._for_tools if conversation.tools else self._default
         if not conversation.variables:
             return drafter
-        read = {name: value for name, value in conversation.variables.items() if name in drafter.template.names_read}
-        return self._drafter("default" if drafter is self._default else "tool_use", json.dumps(read))
+        return self._for_variables(drafter, json.dumps(conversation.variables))
+
+    def _choose(self, usual: Drafter, as_json: str) -> Drafter:
+        """To learn a template takes milliseconds, so records share one that differ only in a date or the like."""
+        source_name = "default" if usual is self._default else "tool_use"
+        read = {name: value for name, value in json.loads(as_json).items() if name in usual.template.names_read}
+        switches = {name: value for name, value in read.items() if usual.template.is_switch(name, value)}
+        shared = self._drafter(source_name, json.dumps(switches)) if switches else usual
+        if switches == read or shared.template.keeps_markup_with(read):
+            return shared
+        return self._drafter(source_name, json.dumps(read))

@@ -9,7 +9,7 @@ from itertools import product
 from packer.errors import InvalidRecord
 from packer.json_text import parse_embedded
 from packer.model import Conversation, Json
-from packer.render.sandbox import Sandbox, TemplateRefused
+from packer.render.sandbox import Sandbox, Steps, TemplateRefused
 
 # Each text of a probe starts with a word of its own. A rendering that holds the word shows that text, whatever it adds.
 OF_SYSTEM, OF_QUESTION, OF_ANSWER, OF_RESULT, OF_KEY, OF_VALUE, OF_NAME, OF_TOOL, OF_THOUGHT, OF_CALL_TEXT = (
@@ -46,6 +46,7 @@ class Dialect:
     wraps_tools: bool = False  # whether a tool must stand under the key "function"
     tools_come_late: bool = False  # before the last question, and not with the system text
     shows_call_text: bool = False
+    escapes_results: bool = False  # whether it writes a tool's result as a JSON string
 
     def adapt(self, messages: list[Json]) -> list[Json]:
         """The same messages, with their calls changed where the template needs it."""
@@ -55,22 +56,21 @@ class Dialect:
             messages = _with_strict_ids(messages)
         return _with_ids(messages) if self.needs_ids else messages
 
-    def inputs(self, conversation: Conversation, prompt: bool = False) -> Json:
-        """All that the template is given. The messages have been through `adapt`."""
-        return {
-            "documents": None,
-            **self.variables,
-            **({"documents": conversation.documents} if conversation.documents else {}),
-            "messages": [self._in_form(message) for message in conversation.messages],
-            "tools": conversation.tools,
-            "add_generation_prompt": prompt,
-        }
+    def render(self, conversation: Conversation, steps: Steps, prompt: bool = False) -> str:
+        """The messages have been through `adapt`."""
+        inputs = {"documents": None, **self.variables, **(conversation.variables or {})}
+        if conversation.documents:
+            inputs["documents"] = conversation.documents
+        # A role and a text need no other form.
+        messages = [m if len(m) == 2 and not self.in_parts else self._in_form(m) for m in conversation.messages]
+        inputs.update(messages=messages, tools=conversation.tools, add_generation_prompt=prompt)
+        return self.sandbox.render(inputs, steps)
 
     def probe(self, messages: list[Json], tools: list[Json] | None = None, prompt: bool = False) -> str:
         """The rendering, or nothing if the template refuses the messages even after a system message."""
         for opening in ([], [SYSTEM]):
             with suppress(TemplateRefused):
-                return self.sandbox.render(self.inputs(Conversation(self.adapt(opening + messages), tools), prompt))
+                return self.render(Conversation(self.adapt(opening + messages), tools), Steps(), prompt)
         return ""
 
     def shows(self, messages: list[Json], *texts: str) -> bool:
@@ -80,8 +80,6 @@ class Dialect:
         return all(wanted in text for wanted in texts) and not prints_parts_raw and not encodes_json_twice
 
     def _in_form(self, message: Json) -> Json:
-        if len(message) == 2 and not self.in_parts:  # a role and a text
-            return message
         message = dict(message)
         if self.reasoning_key and message.get("reasoning_content"):
             message[self.reasoning_key] = message.pop("reasoning_content")
@@ -162,6 +160,7 @@ def _learn_calls(dialect: Dialect) -> Dialect:
         needs_strict_ids=not form.shows([QUESTION, with_long_id, *answered], *call_texts),
         omits_content=replace(form, omits_content=True).shows(without_text, *call_texts),
         shows_call_text=form.shows([QUESTION, {**CALL, "content": f"{OF_CALL_TEXT}text"}], OF_CALL_TEXT),
+        escapes_results=f"{OF_RESULT}\\n" in form.probe([*called, {**RESULT, "content": f"{OF_RESULT}\nmore"}, ANSWER]),
     )
 
 

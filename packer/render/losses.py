@@ -3,14 +3,13 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from packer.errors import InvalidRecord
 from packer.model import Json
 from packer.render.answers import Answer
 from packer.render.marks import NAME, NO_MESSAGE, REASONING, SPELLED, TEXT, Origin, Rendering, escaped
-from packer.render.standins import Opaque
 
 ANOTHER = "Name another template with --chat-template FILE"
 
@@ -30,7 +29,7 @@ def not_rendered(template: str, what: str, way_out: str = ANOTHER) -> InvalidRec
 def require_whole(rendering: Rendering, tags: re.Pattern[str]) -> set[int]:
     """Raise if the template dropped anything but earlier reasoning; return the messages that lost that."""
     messages = rendering.conversation.messages
-    last = _last_answer(messages)
+    last = last_answer([message["role"] for message in messages])
     shown = {anchor.origin for anchor in rendering.anchors}
     lost = [
         origin
@@ -48,13 +47,13 @@ def require_whole(rendering: Rendering, tags: re.Pattern[str]) -> set[int]:
     if tools := rendering.conversation.tools:
         markup = _unmarked(rendering, 0, len(rendering.text), range(len(rendering.anchors)))
         if not rendering.dialect.shows_tools or not names_all(tools, markup):
-            raise not_rendered(rendering.sandbox.name, "drops the record's tools", way_out("tools"))
+            raise not_rendered(rendering.dialect.sandbox.name, "drops the record's tools", way_out("tools"))
     return {origin.message for origin in lost}
 
 
 def faults_of(rendering: Rendering) -> Iterator[tuple[int, InvalidRecord]]:
     """The answers that must not be trained as they are rendered. As context, they are what the model would see."""
-    name, latest_system = rendering.sandbox.name, NO_MESSAGE
+    name, latest_system = rendering.dialect.sandbox.name, NO_MESSAGE
     for number, anchor in enumerate(rendering.anchors):
         message = rendering.origin(number).message
         if rendering.role(message) == "system":
@@ -79,23 +78,29 @@ def require_arguments(rendering: Rendering, answers: list[Answer]) -> None:
             shown[run.message] += _unmarked(rendering, start, end - len(stop), range(run.first, run.after))
     for index, text in shown.items():
         arguments = [call["function"]["arguments"] for call in messages[index]["tool_calls"]]
-        if not all(_holds(text, value) for value in _values_in(arguments)):
+        if not holds_all(text, arguments):
             what = f"drops arguments of a tool call of messages[{index}]"
-            raise not_rendered(rendering.sandbox.name, what, way_out("tools"))
+            raise not_rendered(rendering.dialect.sandbox.name, what, way_out("tools"))
 
 
 def names_all(tools: list[Json], text: str) -> bool:
     """Whether the text holds the name of each tool."""
-    functions = (tool["function"] if isinstance(tool.get("function"), dict | Opaque) else tool for tool in tools)
-    names = (function if isinstance(function, Opaque) else str(function.get("name", "")) for function in functions)
-    return all(_holds(text, name) for name in names)
+    functions = [tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools]
+    return all(_holds(text, str(function.get("name", ""))) for function in functions)
 
 
-def _last_answer(messages: list[Json]) -> int | None:
+def holds_all(text: str, value: Any) -> bool:
+    """Whether the text holds each value in a call's arguments."""
+    if isinstance(value, dict | list):
+        return all(holds_all(text, item) for item in (value.values() if isinstance(value, dict) else value))
+    return value is None or value == "{}" or _holds(text, value)
+
+
+def last_answer(roles: Sequence[str]) -> int | None:
     """The last assistant message, unless a question follows it."""
-    for index in reversed(range(len(messages))):
-        if messages[index]["role"] in ("user", "assistant"):
-            return index if messages[index]["role"] == "assistant" else None
+    for index in reversed(range(len(roles))):
+        if roles[index] in ("user", "assistant"):
+            return index if roles[index] == "assistant" else None
     return None
 
 
@@ -115,7 +120,7 @@ def _is_earlier_reasoning(origin: Origin, rendering: Rendering) -> bool:
 
 
 def _dropped(origin: Origin, rendering: Rendering, tags: re.Pattern[str]) -> InvalidRecord:
-    template, place = rendering.sandbox.name, f"messages[{origin.message}]"
+    template, place = rendering.dialect.sandbox.name, f"messages[{origin.message}]"
     message = rendering.conversation.messages[origin.message]
     if origin.kind == NAME:
         return not_rendered(template, f"drops a tool call of {place}", way_out("tools"))
@@ -143,18 +148,8 @@ def _unmarked(rendering: Rendering, start: int, end: int, anchors: range) -> str
     return "".join([*parts, rendering.text[start:end]])
 
 
-def _values_in(arguments: Any) -> Iterator[Any]:
-    if isinstance(arguments, dict | list):
-        for item in arguments.values() if isinstance(arguments, dict) else arguments:
-            yield from _values_in(item)
-    elif arguments is not None and arguments != "{}":
-        yield arguments
-
-
 def _holds(text: str, value: Any) -> bool:
     """In any of the ways in which templates write a value."""
-    if isinstance(value, Opaque):
-        return value.stem in text
     if not isinstance(value, str):
         return str(value) in text or json.dumps(value) in text
     value = value.strip()

@@ -7,16 +7,16 @@ true one, then the marks changed nothing and show where each text went:
     marked   <|im_start|>user\\n@8472^0@8472^Hi@8472^@8472^<|im_end|>     text 0 stands at 17 to 19
 """
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import Any, NamedTuple
 
 from packer.model import Conversation, Json
 from packer.render.dialect import Dialect
-from packer.render.sandbox import Sandbox, TemplateRefused
+from packer.render.sandbox import Steps, TemplateRefused
 
 # The kinds of marked text. SPELLED is a token's spelling inside arguments, ids, tools or documents.
 TEXT, REASONING, NAME, SPELLED = "content", "reasoning_content", "name", "spelled"
@@ -74,7 +74,7 @@ class Marked:
             else:
                 messages.append(self._message(index, message))
         tools, documents = self._spellings(NO_MESSAGE, [conversation.tools, conversation.documents])
-        self.conversation = Conversation(messages, tools, documents=documents)
+        self.conversation = replace(conversation, messages=messages, tools=tools, documents=documents)
 
     def read(self, marked_rendering: str) -> tuple[str, list[Anchor]] | None:
         """The text without marks and where the marks stood, or None if the template parted a pair."""
@@ -164,8 +164,8 @@ class Rendering:
     conversation: Conversation
     marked: Marked
     anchors: list[Anchor]
-    sandbox: Sandbox
     dialect: Dialect
+    steps: Steps
 
     def origin(self, anchor: int) -> Origin:
         return self.marked.origins[self.anchors[anchor].origin]
@@ -195,12 +195,11 @@ class Rendering:
         if not count:
             return None
         try:
-            text = self.sandbox.render(self._inputs_up_to(self.conversation, count, prompt))
+            text = self.dialect.render(up_to(self.conversation, count), self.steps, prompt)
             if text.startswith(self.text[: self.end_of(anchor)]):
                 return text[self.end_of(anchor) :]
             # The earlier messages come out differently now, so marks must show where the anchor went.
-            inputs = self._inputs_up_to(self.marked.conversation, count, prompt)
-            read = self.marked.read(self.sandbox.render_marked(inputs))
+            read = self.marked.read(self.dialect.render(up_to(self.marked.conversation, count), self.steps, prompt))
         except TemplateRefused:
             return None
         if read is None:
@@ -212,8 +211,9 @@ class Rendering:
         end = ends[0] if self.origin(anchor).kind == NAME else ends[-1]  # a name may be echoed, and a question repeated
         return text[end:] if text[:end] == unmarked[:end] else None
 
-    def _inputs_up_to(self, conversation: Conversation, count: int, prompt: bool) -> Json:
-        return self.dialect.inputs(replace(conversation, messages=conversation.messages[:count]), prompt)
+
+def up_to(conversation: Conversation, count: int) -> Conversation:
+    return replace(conversation, messages=conversation.messages[:count])
 
 
 def ways_to_mark(messages: list[Json], tags: re.Pattern[str]) -> Iterator[Way]:
@@ -234,4 +234,4 @@ def is_blank_input(message: Json) -> bool:
 
 def escaped(text: str) -> list[str]:
     """As the text stands inside a JSON string."""
-    return [json.dumps(text, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True)]
+    return [encode_basestring(text)[1:-1], encode_basestring_ascii(text)[1:-1]]

@@ -5,6 +5,7 @@ The spans are a BOS, the instruction, and for each field its header, its body, a
 
 from functools import lru_cache
 from itertools import chain, cycle
+from operator import add
 
 from packer.errors import OfNoUse
 from packer.model import (
@@ -13,7 +14,6 @@ from packer.model import (
     Draft,
     MossConversation,
     MossField,
-    Outline,
     Piece,
     Role,
     TokenizerFacts,
@@ -24,6 +24,7 @@ from packer.render.spellings import Cutter
 from packer.warning_table import Warn
 
 OPENING_SPANS = 2
+BODIES = slice(OPENING_SPANS + 1, None, 3)
 SPANS_A_TURN = 3 * len(MOSS_FIELDS)
 HEADERS = [field.header for field in MOSS_FIELDS]
 ENDINGS = [field.marker + "\n" for field in MOSS_FIELDS]
@@ -49,7 +50,10 @@ class MossRenderer:
             and len(self._cutter.special.findall("".join(pieces[1:]))) == self._tokens_a_turn * turns
         )
         if is_usual:
-            return Draft(pieces, _usual_outline(turns), pieces)
+            _, outline, of_markup = _bare_draft(turns)
+            sizes = [len(bos), len(instruction), *of_markup[OPENING_SPANS:]]
+            sizes[BODIES] = map(add, sizes[BODIES], map(len, fields))
+            return Draft(pieces, outline, sizes)
         return self._unusual_draft(bos, instruction, fields)
 
     def _unusual_draft(self, bos: str, instruction: str, fields: list[str]) -> Draft:
@@ -66,18 +70,17 @@ class MossRenderer:
             warnings += [(body_span, Warn.special_text)] * len(spelled)
             if field is REPLY and not text.rstrip().endswith(REPLY.marker):
                 warnings.append((body_span, Warn.no_stop_token))
-        return Draft(pieces, Outline.of(spans, _turn_ends(len(fields) // len(MOSS_FIELDS)), warnings))
+        return Draft.of(pieces, spans, _turn_ends(len(fields) // len(MOSS_FIELDS)), warnings)
 
 
 @lru_cache(256)
-def _usual_outline(turns: int) -> Outline:
-    """For fields that have their markup and spell no other token. Each piece's length is added to its body."""
+def _bare_draft(turns: int) -> Draft:
+    """For fields that have their markup and spell no other token. Their lengths are still to be added."""
     spans = [(0, Role.markup, PREAMBLE), (0, Role.system, PREAMBLE)]
     for message, field in enumerate(MOSS_FIELDS * turns):
         before, _, after = _spans(f"{field.header}{field.marker}\n", field, message)
         spans += [before, (-before[0] - after[0], field.role, message), after]
-    bodies = range(OPENING_SPANS + 1, len(spans), 3)
-    return Outline.of(spans, _turn_ends(turns), text_spans=[0, 1, *bodies])
+    return Draft.of([], spans, _turn_ends(turns))
 
 
 def _turn_ends(turns: int) -> range:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from packer.errors import OfNoUse
-from packer.model import Draft, GivenIds, Outline, Role, TokenizerFacts
+from packer.model import Draft, GivenIds, Role, TokenizerFacts
 from packer.render.spellings import Cutter
 from packer.warning_table import Warn
 
@@ -26,10 +26,10 @@ def text_draft(text: str, prompt: str, facts: TokenizerFacts, cutter: Cutter, ma
     warnings += [] if endings[0] else [(TEXT, Warn.no_stop_token)]
     size = len(bos + prompt.removeprefix(bos)) if prompt else 0
     spans = [(size, Role.unknown, PROMPT), (max(len(text) - size, 0), Role.unknown, TEXT)]
-    return Draft(cutter.pieces(text, written), Outline.of(spans, warnings=warnings))
+    return Draft.of(cutter.pieces(text, written), spans, warnings=warnings)
 
 
 def given_draft(ids: np.ndarray, ends: np.ndarray, warnings: list[Warn]) -> Draft:
     """Each span between the `ends` counts as a message."""
     spans = [(size, Role.unknown, number) for number, size in enumerate(np.diff(ends, prepend=0).tolist())]
-    return Draft([GivenIds(ids)], Outline.of(spans, warnings=[(0, warning) for warning in warnings]))
+    return Draft.of([GivenIds(ids)], spans, warnings=[(0, warning) for warning in warnings])

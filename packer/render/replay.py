@@ -1,143 +1,233 @@
-"""The draft of a stand-in, filled with the texts of a real conversation of its shape. Jinja does not run."""
+"""A conversation's spans, put together gap by gap from what the full path made of the same gaps before.
 
-import json
-import re
-from bisect import bisect_right
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from itertools import accumulate, pairwise
-from operator import itemgetter
-from typing import Any
+A *joint* is what is known of one gap between two kinds of text: the spans that end in it. A template writes only a
+few hundred different gaps, however the conversations differ, once its tools, arguments and ids are set aside:
 
-import numpy as np
-from jinja2 import Undefined
+    gap        ", "arguments": {"city": "Oslo"}}\\n</tool_call><|im_end|>\\n<|im_start|>user\\n<tool_response>\\n
+    skeleton   □\\n</tool_call><|im_end|>\\n<|im_start|>□\\n<tool_response>\\n
 
-from packer.model import Draft, Outline
-from packer.render.spellings import Finder
-from packer.render.standins import MARK, TAIL, Opaque, Untraceable
-from packer.render.trace import Log, stands_in
+The text is always the template's own. A conversation with a gap that is not known takes the full path, and teaches it.
+"""
 
-# What became of a placeholder's tail, and so what becomes of its text.
-ESCAPES: dict[str, Callable[[str], str]] = {
-    TAIL: str,
-    json.dumps(TAIL, ensure_ascii=False)[1:-1]: lambda text: json.encoder.encode_basestring(text)[1:-1],
-    json.dumps(TAIL)[1:-1]: lambda text: json.encoder.encode_basestring_ascii(text)[1:-1],
-}
-PLACEHOLDER = re.compile(rf"{re.escape(MARK)}(\d+)\.(\d+)({'|'.join(map(re.escape, ESCAPES))})")
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from operator import sub
+from typing import Any, NamedTuple
 
-# Takes a conversation's table: its values, then the written forms of some of them, then the fixed texts.
-Filler = Callable[[list], Any]
+from packer.model import Conversation, Draft, Json, Outline, Role
+from packer.render.losses import holds_all, names_all
+from packer.render.places import Kind, Places
+from packer.render.spans import turn_ends_of
+from packer.render.spellings import Cutter, any_of
+from packer.render.template import Said, Template
+from packer.tags import ALL_TAGS
+from packer.warning_table import Warn
+
+HOLE = "\0"
+MOST_JOINTS, MOST_OUTLINES, LONGEST_KEPT_GAP = 20_000, 4096, 1000
+
+
+class Form(NamedTuple):
+    """What a gap adds to an outline. Messages count from that of the text before it, and spans from its first."""
+
+    following: Kind | None
+    spans: tuple[tuple[Role, int], ...]  # a role, and a message or PREAMBLE or BETWEEN
+    warnings: tuple[tuple[int, Warn], ...]
+    answer_ends: tuple[tuple[int, int, bool, bool], ...]  # message, span, lost its reasoning, has an empty thought
+    appended: str  # after the last gap: the stop marker that the template leaves out
+
+
+class Joint(NamedTuple):
+    state: int  # what the next gap is looked up with
+    form: int
+    ends: Sequence[int]  # of its spans, from the start of the gap
+    cut: int | None  # where the next piece starts
 
 
 class Replay:
-    def __init__(self, draft: Draft, log: Log, spelled: Finder) -> None:
-        self._log, self._spelled = log, spelled
-        self._writers: list[tuple[Callable[[Any], str], int]] = []
-        self._places: dict[str, int] = {}  # of each placeholder's text in the table
-        self.is_checked = False
+    def __init__(self, template: Template, cutter: Cutter) -> None:
+        self._template, self._cutter = template, cutter
+        markup = template.markup
+        markers = {*template.spellings, *template.tags, *ALL_TAGS, *markup.tag.findall(template.sandbox.source)}
+        self._around_markers = any_of({*markers, markup.role_header, markup.header, markup.no_thinking}, captures=True)
+        self._stop = any_of(template.stop_markers)
+        self._forget()
 
-        self._guards = [
-            (guard.function, self._filler(guard.arguments), self._filler(guard.result)) for guard in log.guards.values()
-        ]
-        pieces = [self._parts(piece) for piece in draft.pieces]
-        parts = [part for piece in pieces for part in piece]
-        self._fixed = [part for part in parts if isinstance(part, str)]
-        # The fixed texts are counted from the end of the table, since its length is not known before the last writer.
-        from_the_end = iter(range(-len(self._fixed), 0))
-        self._parts_of = _taker([next(from_the_end) if isinstance(part, str) else part for part in parts])
-        self._texts_of = _taker([part for part in parts if isinstance(part, int)])
-        ends = list(accumulate(map(len, pieces), initial=0))
-        self._pieces_of = _taker([slice(start, end) for start, end in pairwise(ends)])
-        self._outline = _without_placeholders(draft.outline, "".join(map(str, draft.pieces)))
+    def _forget(self) -> None:
+        self._joints: dict[tuple[int, str, Hashable], Joint] = {}
+        self._by_skeleton: dict[tuple[int, str, Hashable], Joint] = {}
+        self._states: dict[Hashable, int] = {}
+        self._form_numbers: dict[Form, int] = {}
+        self._forms: list[Form] = []
+        self._outlines: dict[tuple[int, ...], Outline] = {}
 
-    def draft(self, values: list) -> Draft | None:
-        """None if the conversation fails a guard."""
-        table = values
-        if self._writers:
-            written = [write(values[number]) for write, number in self._writers]
-            if self._spelled.finds("\0".join(written)):
-                return None
-            table = values + written
-        try:
-            for function, arguments, result in self._guards:
-                if function(*arguments(table)) != result(table):
+    def draft(self, conversation: Conversation, rendering: str, places: Places, keys: list) -> Draft | None:
+        """`keys` say for each gap what follows it. None if a gap is not known."""
+        known, state, position, done = self._joints.get, -1, 0, 0
+        forms: list[int] = []
+        ends, pieces = [], []
+        before = ""
+        for gap, key, text in zip(places.gaps, keys, [*places.texts, ""], strict=True):
+            joint = known((state, gap, key))
+            if joint is None:
+                joint = self._with_data(state, gap, key, places, len(forms))
+                is_found_twice = before and rendering.find(before, position - len(before) + 1, position + len(gap)) >= 0
+                if joint is None or (is_found_twice and not places.kinds[len(forms) - 1].is_name):
                     return None
-        except Exception:  # whatever the template would have raised; the full path reports it
+            state, form, own_ends, cut = joint
+            forms.append(form)
+            for end in own_ends:
+                ends.append(position + end)
+            if cut is not None:
+                pieces.append(rendering[done : position + cut])
+                done = position + cut
+            position += len(gap) + len(text)
+            before = text
+        pieces.append(rendering[done:] + self._forms[form].appended)
+
+        if not self._shows_data(conversation.tools, places):
             return None
-        parts = self._parts_of(table + self._fixed)
-        return Draft(list(map("".join, self._pieces_of(parts))), self._outline, self._texts_of(table))
+        outline = self._outlines.get(shape := tuple(forms)) or self._outline(shape, conversation.messages)
+        return Draft(pieces, outline, list(map(sub, ends, [0, *ends])))
 
-    def _parts(self, text: Any) -> list[str | int]:
-        """Fixed texts, and for each placeholder its place in the table."""
-        if not isinstance(text, str):  # a LiteralText: the shape itself spells a token
-            raise Untraceable
-        parts: list[str | int] = []
-        position = 0
-        for match in PLACEHOLDER.finditer(text):
-            parts += [text[position : match.start()], self._place(match)]
-            position = match.end()
-        parts.append(text[position:])
-        if any(isinstance(part, str) and _is_broken_placeholder(part) for part in parts):
-            raise Untraceable
-        return [part for part in parts if part != ""]
+    def _with_data(self, state: int, gap: str, key: Hashable, places: Places, number: int) -> Joint | None:
+        """The joint of a gap that differs from a known one only in its holes."""
+        skeleton, holes = self._skeleton(gap, places, number)
+        if (joint := self._by_skeleton.get((state, skeleton, key))) is None:
+            return None
+        ends = [end + sum(size - 1 for place, size in holes if place < end) for end in joint.ends]
+        return Joint(joint.state, joint.form, ends, self._cutter.first_cut(gap) if number else None)
 
-    def _place(self, match: re.Match[str]) -> int:
-        number, writing, tail = int(match[1]), int(match[2]), match[3]
-        if number >= len(self._log.is_text) or writing >= len(self._log.writings):
-            raise Untraceable
-        if self._log.is_text[number] and tail == TAIL:
-            return number
-        if match[0] not in self._places:
-            self._places[match[0]] = len(self._log.is_text) + len(self._writers)
-            write = _json_writer(*self._log.writings[writing]) if writing else str
-            self._writers.append((write if tail == TAIL else lambda value: ESCAPES[tail](write(value)), number))
-        return self._places[match[0]]
+    def _skeleton(self, gap: str, places: Places, number: int) -> tuple[str, list[tuple[int, int]]]:
+        """Also the holes, each with its place in the skeleton and its size in the gap."""
+        is_preamble = number < len(places.kinds) and places.kinds[number].is_opening
+        parts = [gap] if is_preamble else self._around_markers.split(gap)
+        skeleton, holes = "", []
+        for index, part in enumerate(parts):
+            if index % 2 == 0 and (data := part.strip()):  # every second part is a marker
+                start = part.index(data[0])
+                holes.append((len(skeleton) + start, len(data)))
+                part = part[:start] + HOLE + part[start + len(data) :]
+            skeleton += part
+        return skeleton, holes
 
-    def _filler(self, value: Any) -> Filler:
-        """A function that gives the value with a conversation's texts for its placeholders."""
-        if type(value) is Opaque:
-            return itemgetter(value.number)
-        if isinstance(value, str) and stands_in(value):
-            return partial(_filled, type(value), self._parts(value))
-        if isinstance(value, dict):
-            items = [(key, self._filler(item)) for key, item in value.items()]
-            return lambda table: {key: fill(table) for key, fill in items}
-        if isinstance(value, list | tuple):
-            fillers, kind = [self._filler(item) for item in value], list if isinstance(value, list) else tuple
-            return lambda table: kind([fill(table) for fill in fillers])
-        if isinstance(value, str) and _is_broken_placeholder(value):
-            raise Untraceable
-        if isinstance(value, str | int | float | Undefined | None):
-            return lambda _: value
-        raise Untraceable  # such as a generator, which cannot be run twice
+    def _shows_data(self, tools: list[Json] | None, places: Places) -> bool:
+        """Whether the gaps hold the tools and the arguments. If not, the full path says what is missing."""
+        if tools and not (self._template.dialect.shows_tools and names_all(tools, "".join(places.gaps))):
+            return False
+        after_names = (gap for kind, gap in zip(places.kinds, places.gaps[1:], strict=True) if kind.is_name)
+        return all(holds_all(self._stop.split(next(after_names), 1)[0], values) for values in places.arguments)
+
+    def _outline(self, shape: tuple[int, ...], messages: list[Json]) -> Outline:
+        spans: list[tuple[Role, int]] = []
+        warnings, answer_ends, lost_reasoning, empty_thoughts = [], {}, [], []
+        message, has_ended = -1, True
+        for form in map(self._forms.__getitem__, shape):
+            first = len(spans)
+            for role, owner in form.spans:
+                spans.append((role, owner if owner < 0 else message + owner))
+            for span, warning in form.warnings:
+                warnings.append((first + span, warning))
+            for owner, span, has_lost_reasoning, has_empty_thought in form.answer_ends:
+                answer_ends[message + owner] = first + span
+                lost_reasoning += [message + owner] * has_lost_reasoning
+                empty_thoughts += [message + owner] * has_empty_thought
+            message += has_ended
+            has_ended = form.following is None or form.following.ends_message
+        outline = Outline.of(spans, turn_ends_of(messages, answer_ends), warnings)
+        outline.answer_ends, outline.lost_reasoning, outline.empty_thoughts = (
+            answer_ends,
+            lost_reasoning,
+            empty_thoughts,
+        )
+        if len(self._outlines) > MOST_OUTLINES:
+            self._outlines.clear()
+        self._outlines[shape] = outline
+        return outline
+
+    def learn(self, places: Places, keys: list, draft: Draft, said: list[Said], appended: str) -> None:
+        """From the full path's draft, if the search found each text where `said` has it."""
+        lengths = [
+            len(part) for gap, text in zip(places.gaps, [*places.texts, ""], strict=True) for part in (gap, text)
+        ]
+        edges = list(accumulate(lengths, initial=0))  # gap n runs from edge 2n to edge 2n + 1
+        owners = list(accumulate((kind.ends_message for kind in places.kinds), initial=0))[:-1]
+        if not _agree(said, list(map(Said, edges[1::2], edges[2::2], owners))):
+            return
+        ends = list(accumulate(draft.sizes))
+        edges[-2] += len(appended)
+        by_gap = [
+            range(bisect_left(ends, start), bisect_right(ends, end))
+            for start, end in zip(edges[:-1:2], edges[1::2], strict=True)
+        ]
+        if sum(map(len, by_gap)) < len(ends):  # a span ends inside a text
+            return
+        if len(self._joints) + len(self._by_skeleton) > MOST_JOINTS:
+            self._forget()
+
+        state = -1
+        for number, (gap, key, spans, message) in enumerate(zip(places.gaps, keys, by_gap, [-1, *owners], strict=True)):
+            following = places.kinds[number] if number < len(places.kinds) else None
+            if (form := _form_of(draft.outline, spans, message, following, "" if following else appended)) is None:
+                return
+            if form not in self._form_numbers:
+                self._form_numbers[form] = len(self._forms)
+                self._forms.append(form)
+            own_ends = [ends[span] - edges[2 * number] for span in spans]
+            cut = self._cutter.first_cut(gap) if number else None
+            joint = Joint(self._state_after(state, gap, key, places, number), self._form_numbers[form], own_ends, cut)
+            if len(gap) <= LONGEST_KEPT_GAP:
+                self._joints.setdefault((state, gap, key), joint)
+            skeleton, holes = self._skeleton(gap, places, number)
+            with suppress(ValueError):
+                in_skeleton = [_in_skeleton(end, holes) for end in own_ends]
+                self._by_skeleton.setdefault((state, skeleton, key), joint._replace(ends=in_skeleton))
+            state = joint.state
+
+    def _state_after(self, state: int, gap: str, key: Hashable, places: Places, number: int) -> int:
+        """How an answer ends, and what is amiss with it, also depends on how it began and on what it follows."""
+        memory: Any = key
+        if number < len(places.kinds) and places.kinds[number].role == "assistant":
+            before = places.kinds[number - 1] if number else None
+            earlier = before and (before.role if before.ends_message else state)
+            memory = (key, earlier, tuple(self._around_markers.findall(gap)))
+        return self._states.setdefault(memory, len(self._states))
 
 
-def _filled(kind: type, parts: list[str | int], table: list) -> str:
-    return kind("".join([part if isinstance(part, str) else table[part] for part in parts]))
+def _agree(said: list[Said], found: list[Said]) -> bool:
+    """Whether each text was found inside one of its own message, and nothing was passed over."""
+    starts, hit = [start for start, _, _ in said], set()
+    for start, end, message in found:
+        hit.add(number := bisect_right(starts, start) - 1)
+        if number < 0 or end > said[number].end or message != said[number].message:
+            return False
+    return len(hit) == len(said)
 
 
-def _is_broken_placeholder(text: str) -> bool:
-    return MARK in text or TAIL[-1] in text
+def _form_of(outline: Outline, spans: range, message: int, following: Kind | None, appended: str) -> Form | None:
+    """None if a span belongs to an earlier message, as where the template moves a text."""
+    roles, owners = outline.roles[spans].tolist(), outline.messages[spans].tolist()
+    if any(0 <= owner < message for owner in owners):
+        return None
+    return Form(
+        following,
+        tuple((role, owner if owner < 0 else owner - message) for role, owner in zip(roles, owners, strict=True)),
+        tuple((span - spans.start, warning) for span, warning in outline.warnings.tolist() if span in spans),
+        tuple(
+            (owner - message, span - spans.start, owner in outline.lost_reasoning, owner in outline.empty_thoughts)
+            for owner in dict.fromkeys(owners)
+            if (span := outline.answer_ends.get(owner, -1)) in spans
+        ),
+        appended,
+    )
 
 
-def _taker(keys: list) -> Callable[[Any], tuple]:
-    """Like `itemgetter`, but it gives a tuple for any number of keys."""
-    return itemgetter(*keys) if len(keys) > 1 else lambda items: tuple(items[key] for key in keys)
-
-
-def _json_writer(options: dict, indent: str) -> Callable[[Any], str]:
-    encode = json.JSONEncoder(**{"ensure_ascii": False, "check_circular": False, **options}).encode
-    return (lambda value: encode(value).replace("\n", "\n" + indent)) if indent else encode
-
-
-def _without_placeholders(outline: Outline, text: str) -> Outline:
-    sizes, ends = outline.sizes.tolist(), outline.sizes.cumsum().tolist()
-    text_spans = []
-    for match in PLACEHOLDER.finditer(text):
-        span = bisect_right(ends, match.start())
-        if match.end() > ends[span]:
-            raise Untraceable
-        sizes[span] -= len(match[0])
-        text_spans.append(span)
-    return replace(outline, sizes=np.array(sizes, np.int64), text_spans=np.array(text_spans, np.int64))
+def _in_skeleton(place: int, holes: list[tuple[int, int]]) -> int:
+    for start, size in holes:
+        if start < place < start + size:
+            raise ValueError("it lies inside a hole")
+        if start < place:
+            place -= size - 1
+    return place

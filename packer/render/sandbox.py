@@ -5,31 +5,30 @@ Both are counted, so that a record passes or fails alike on any machine and unde
 
 import json
 import threading
-from collections.abc import Callable
-from functools import lru_cache
-from types import BuiltinMethodType
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache, partial
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from packer.errors import InvalidRecord, PackerError
 from packer.model import Json, JsonText
 from packer.render import bounds
+from packer.render.compiler import Compiler, PlainNamespace
 
-MAX_STEPS = 10_000_000  # rounds of a loop, and calls
-
-DICT_ATTRIBUTES = frozenset(dir(dict))
-TEXT_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split"))
-LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
+MAX_STEPS = 20_000_000  # rounds of a loop, and calls
 ADDED_BY_JINJA = ("_loop_vars", "_block_vars")
 
-Result = TypeVar("Result")
+
+class Steps:
+    """What is left to all the renderings of one conversation."""
+
+    left = MAX_STEPS
 
 
 class TemplateRefused(Exception):
@@ -50,6 +49,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     """One compiled template."""
 
     intercepted_binops = frozenset(("**", "*", "%"))
+    code_generator_class = Compiler
 
     def __init__(self, source: str, name: str) -> None:
         # The optimizer would run parts of the template while it compiles them, outside the limits.
@@ -58,15 +58,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.source, self.name = source, name
         self.concat = bounds.joined  # type: ignore[assignment]
-        self._steps_left = 0
+        self.absent = cache(lambda key: self.undefined(obj={}, name=key))
+        self._steps = Steps()
         self._lock = threading.Lock()  # runs in several threads share a compiled template, and so its count of steps
         self.filters.update(
             {name: bounds.bounded(name, self.filters[name]) for name in bounds.INFLATING & self.filters.keys()}
         )
-        self.filters.update(tojson=to_json, step=self._step, small=bounds.small)
-        self.globals.update(raise_exception=_refuse)
+        self.filters.update(tojson=to_json, counted=self._counted, small=bounds.small)
+        self.globals.update(raise_exception=_refuse, namespace=PlainNamespace)
         try:
-            tree = self.rewritten(self.parse(source))
+            tree = _with_limits(self.parse(source))
             "".join(str(node.value) for node in tree.find_all(nodes.Const)).encode()  # no half of a character
             self.template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError, UnicodeError) as error:
@@ -75,21 +76,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 "Fix it, or name another with --chat-template.",
             ) from None
 
-    def rewritten(self, tree: nodes.Template) -> nodes.Template:
-        """Work can run away only in loops and calls, and a text can keep doubling only in a variable or an argument."""
-        for loop in list(tree.find_all(nodes.For)):
-            step = nodes.Filter(nodes.Name("none", "load"), "step", [], [], None, None)
-            loop.body.insert(0, nodes.ExprStmt(step).set_lineno(loop.lineno))
-        for assignment in tree.find_all(nodes.Assign):
-            if isinstance(assignment.node, nodes.Add | nodes.Concat):
-                assignment.node = nodes.Filter(assignment.node, "small", [], [], None, None, lineno=assignment.lineno)
-        return tree
-
-    def render(self, variables: Json) -> str:
-        context = self.template.new_context({**self.globals, **variables}, shared=True)
+    def render(self, variables: Json, steps: Steps) -> str:
+        context = Context(self, {**self.globals, **variables}, None, {})
         try:
             with self._lock:
-                self._steps_left = MAX_STEPS
+                self._steps = steps
                 return bounds.joined(self.template.root_render_func(context))
         except bounds.PastLimit as limit:
             detail = f"the chat template of {self.name} {limit}, which is the limit."
@@ -97,58 +88,48 @@ class Sandbox(ImmutableSandboxedEnvironment):
         except MemoryError:  # a fault of the machine, and not of the record
             raise
         except Exception as error:  # a template can raise whatever Python can
-            raise self.refusal(error) from None
+            raise TemplateRefused(str(error) or type(error).__name__) from None
 
-    def refusal(self, error: Exception) -> Exception:
-        return TemplateRefused(str(error) or type(error).__name__)
-
-    def render_marked(self, variables: Json) -> str:
-        """A rendering whose result is checked against a true one, so that a Tracer need not log it."""
-        return self.render(variables)
-
-    def observe(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """How packer's own code looks into a message's text, so that a Tracer can log it."""
-        return function(*arguments)
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # The sandbox's own checks took most of the time of a rendering, and these cases always pass them.
-        kind = type(obj)
-        if kind is dict and attribute not in DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in LOOP_ATTRIBUTES:
-            return getattr(obj, attribute)
-        if kind is str and attribute in TEXT_METHODS:
-            return getattr(obj, attribute)
-        if kind is Namespace and attribute[0] != "_":
-            value = getattr(obj, attribute, self)
-            return self.undefined(obj=obj, name=attribute) if value is self else value
-        return super().getattr(obj, attribute)
+    def method(self, context: Context, owner: Any, name: str) -> Callable:
+        return partial(self.call, context, self.getattr(owner, name))
 
     def call(self, context: Context, function: Callable, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if type(function) is BuiltinMethodType and function.__name__ in TEXT_METHODS:
-            return function(*args, **own_keywords(kwargs))
-        self._step(None)
+        self._spend(1)
         bounds.require_small_call(function, args)
+        if type(function) is Macro or function is PlainNamespace:  # they always pass the sandbox's slow checks
+            return function(*args, **{name: value for name, value in kwargs.items() if name not in ADDED_BY_JINJA})
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         bounds.require_small(operator, left, right)
         return super().call_binop(context, operator, left, right)
 
-    def _step(self, _: Any) -> None:
-        self._steps_left -= 1
-        if self._steps_left < 0:
+    def _counted(self, items: Iterable) -> Iterable:
+        """A loop pays for all its rounds at its start."""
+        items = items if hasattr(items, "__len__") else list(items)
+        self._spend(len(items))  # type: ignore[arg-type]
+        return items
+
+    def _spend(self, count: int) -> None:
+        self._steps.left -= count
+        if self._steps.left < 0:
             raise bounds.PastLimit(f"takes more than {MAX_STEPS:,} steps")
 
 
 @lru_cache(8)
-def compiled(kind: type[Sandbox], source: str, name: str) -> Any:
+def compiled(source: str, name: str) -> Sandbox:
     """Records with other template variables share the compiled template."""
-    return kind(source, name)
+    return Sandbox(source, name)
 
 
-def own_keywords(keywords: Json) -> Json:
-    return {name: value for name, value in keywords.items() if name not in ADDED_BY_JINJA}
+def _with_limits(tree: nodes.Template) -> nodes.Template:
+    """Work can run away only in loops and calls, and a text can keep doubling only in a variable or an argument."""
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+    for assignment in tree.find_all(nodes.Assign):
+        if isinstance(assignment.node, nodes.Add | nodes.Concat):
+            assignment.node = nodes.Filter(assignment.node, "small", [], [], None, None, lineno=assignment.lineno)
+    return tree
 
 
 def to_json(

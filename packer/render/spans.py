@@ -12,7 +12,7 @@ from operator import attrgetter
 from os.path import commonprefix
 from typing import NamedTuple
 
-from packer.model import BETWEEN, PREAMBLE, Outline, Role
+from packer.model import BETWEEN, PREAMBLE, Json, Outline, Role
 from packer.render.answers import Answer
 from packer.render.losses import names_all
 from packer.render.marks import NAME, REASONING, SPELLED, Rendering
@@ -38,10 +38,13 @@ class Outliner:
     def __init__(self, rendering: Rendering, markup: Markup) -> None:
         self._rendering, self._markup = rendering, markup
         self._position = 0
-        self._spans: list[tuple[int, Role, int]] = []
+        self._spans: list[tuple[Role, int]] = []
+        self._sizes: list[int] = []
         self._muted_parts: list[int] = []
 
-    def outline(self, answers: list[Answer], warnings: list[tuple[int, Warn]], length: int) -> Outline:
+    def outline(
+        self, answers: list[Answer], warnings: list[tuple[int, Warn]], length: int
+    ) -> tuple[Outline, list[int]]:
         """`warnings` are by position in the text, and `length` counts a stop marker that was appended."""
         answer_ends = {}
         previous: Said | None = None  # the last that is not part of the preamble
@@ -55,29 +58,34 @@ class Outliner:
             previous = said if previous or said.role != Role.system else None
         self._add(length, Role.markup, previous.message if previous else PREAMBLE)
 
-        turns = answers_by_turn(self._rendering.conversation.messages)
-        turn_ends = list(accumulate((answer_ends[turn[-1]] for turn in turns), max))
-        ends = list(accumulate(size for size, _, _ in self._spans))
+        ends = list(accumulate(self._sizes))
         by_span = [(min(bisect_right(ends, position), len(ends) - 1), warning) for position, warning in warnings]
-        outline = Outline.of(self._spans, turn_ends, by_span)
+        outline = Outline.of(self._spans, turn_ends_of(self._rendering.conversation.messages, answer_ends), by_span)
         outline.answer_ends, outline.muted_parts = answer_ends, self._muted_parts
-        return outline
+        return outline, self._sizes
 
     def _add(self, end: int, role: Role, message: int) -> None:
-        self._spans.append((end - self._position, role, message))
+        self._spans.append((role, message))
+        self._sizes.append(end - self._position)
         self._position = end
 
     def _all_said(self, answers: list[Answer]) -> Iterator[Said]:
         rendering = self._rendering
         for answer in answers:
             yield Said(answer.start, answer.end, Role.assistant, answer.run.message, answer)
-        for number, anchor in enumerate(rendering.anchors):
+        messages, done = rendering.conversation.messages, 0
+        for number, (start, end, _) in enumerate(rendering.anchors):
             origin = rendering.origin(number)
             role = Role[rendering.role(origin.message)]
-            if role == Role.user and is_result(rendering.conversation.messages, origin.message):
-                role = Role.tool
-            if origin.kind != SPELLED and role != Role.assistant:
-                yield Said(anchor.start, anchor.end, role, origin.message)
+            if origin.kind == SPELLED or role == Role.assistant or start < done:
+                continue
+            # Whether marks go around a text's tags depends on the other messages, and its role must not.
+            whole = messages[origin.message]["content"].strip()
+            first = start - whole.find(origin.text)
+            if first >= done and rendering.text.startswith(whole, first):
+                start, end = first, first + len(whole)
+            done = end
+            yield Said(start, end, Role.tool if is_result(messages, origin.message) else role, origin.message)
 
     def _add_markup(self, previous: Said | None, following: Said) -> None:
         """The markup between two messages closes one and opens the other."""
@@ -154,6 +162,10 @@ class Outliner:
         opening, closing = CALL_TAGS
         start = rendering.text.find(opening, after_thought, answer.end)
         return start if start >= 0 and rendering.text.find(closing, start, answer.end) >= 0 else answer.end
+
+
+def turn_ends_of(messages: list[Json], answer_ends: dict[int, int]) -> list[int]:
+    return list(accumulate((answer_ends[turn[-1]] for turn in answers_by_turn(messages)), max))
 
 
 class Copy(NamedTuple):

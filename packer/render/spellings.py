@@ -11,10 +11,11 @@ from packer.model import LiteralText, Piece, TokenizerFacts
 NOTHING = "(?!)"
 
 
-def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest spelling at a place, as tokenizers do."""
+def any_of(spellings: Iterable[str], captures: bool = False) -> re.Pattern[str]:
+    """Matches the longest spelling at a place, as tokenizers do. With `captures`, `split` gives the matches too."""
     ordered = sorted(set(filter(None, spellings)))
-    return re.compile(_as_tree(ordered) if ordered else NOTHING)
+    pattern = _as_tree(ordered) if ordered else NOTHING
+    return re.compile(f"({pattern})" if captures else pattern)
 
 
 def _as_tree(ordered: list[str]) -> str:
@@ -49,6 +50,9 @@ class Cutter:
         self.special = any_of(facts.special)
         self._cuts_before = frozenset(facts.cuts_before)
         self._spelled_is_text = spelled_is_text
+
+    def first_cut(self, markup: str) -> int | None:
+        return next((match.start() for match in self.special.finditer(markup) if match[0] in self._cuts_before), None)
 
     def pieces(self, text: str, written: list[tuple[int, int]]) -> list[Piece]:
         """About one piece for each of the sorted spans that the user wrote, so that equal ones are encoded once.

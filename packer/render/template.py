@@ -14,11 +14,13 @@ import string
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from packer.errors import InvalidRecord, PackerError
 from packer.model import Conversation, Draft, Json, TokenizerFacts
 from packer.render.answers import Answer, Answers, Uncertain
-from packer.render.dialect import learn_dialect
+from packer.render.dialect import ANSWER, CALL, QUESTION, RESULT, learn_dialect
 from packer.render.losses import (
     ANOTHER,
     faults_of,
@@ -27,23 +29,46 @@ from packer.render.losses import (
     require_whole,
     way_out,
 )
-from packer.render.marks import NAME, REASONING, SPELLED, Anchor, Marked, Rendering, ways_to_mark
+from packer.render.marks import NAME, REASONING, SPELLED, Anchor, Marked, Rendering, up_to, ways_to_mark
 from packer.render.markup import TAG, Markup
-from packer.render.sandbox import Sandbox, TemplateRefused, compiled
+from packer.render.prompt import prompt_inputs
+from packer.render.sandbox import Steps, TemplateRefused, compiled
 from packer.render.spans import Outliner
 from packer.render.spellings import Cutter, any_of
-from packer.render.syntax import END_OF_THOUGHT, THOUGHT, closing_tag, has_fixed_prompt, names_read, tags_acted_on
+from packer.render.syntax import (
+    END_OF_THOUGHT,
+    THOUGHT,
+    closing_tag,
+    names_read,
+    tags_acted_on,
+)
 from packer.warning_table import Warn
+
+PROBES = ([QUESTION, CALL, RESULT, ANSWER, QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION, ANSWER])
+
+
+class Said(NamedTuple):
+    """Where a message's text stands in the rendering."""
+
+    start: int
+    end: int
+    message: int
+
+
+class Finding(NamedTuple):
+    draft: Draft
+    said: list[Said]  # empty unless the markup alone decided the draft, so that it holds for other words too
+    appended: str  # the stop marker that the template left out
 
 
 class Template:
     def __init__(self, source: str, name: str, variables: Json, date: str | None, facts: TokenizerFacts) -> None:
         self.name = name
-        self.sandbox: Sandbox = compiled(Sandbox, source, name)
+        self.sandbox = compiled(source, name)
         tree = self.sandbox.parse(source)
         self.names_read = names_read(tree)
         self.unread_variables = sorted(variables.keys() - self.names_read)
-        self.has_fixed_prompt = has_fixed_prompt(tree)
+        self.prompt = prompt_inputs(tree)
         clock = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}
         try:
             self.dialect = learn_dialect(self.sandbox, {**clock, **facts.named_tokens, **variables})
@@ -62,6 +87,25 @@ class Template:
         self.endings = tuple(marker for marker in closings if marker in self.added or re.fullmatch(TAG, marker))
         self.last_characters = {*string.whitespace, *(ending[-1] for ending in self.endings)}  # quicker to look for
 
+    def is_switch(self, name: str, value: Any) -> bool:
+        """Whether a record's variable is of a kind that changes what is learnt here."""
+        return isinstance(value, bool | None) or name in self.prompt.names or name.endswith("_token")
+
+    def keeps_markup_with(self, variables: Json) -> bool:
+        """Whether these variables change nothing after the first question."""
+        probe, expected = self._probe
+        try:
+            text = self.dialect.render(replace(probe, variables=variables), Steps())
+        except TemplateRefused:
+            return False
+        return bool(expected) and text.endswith(expected)
+
+    @cached_property
+    def _probe(self) -> tuple[Conversation, str]:
+        messages = next(filter(self.dialect.probe, PROBES), [])
+        after_question = self.dialect.probe(messages).partition(QUESTION["content"])[2]
+        return self.adapt(Conversation(messages)), after_question
+
     def adapt(self, conversation: Conversation) -> Conversation:
         messages, tools = self.dialect.adapt(conversation.messages), conversation.tools
         if tools and self.dialect.wraps_tools:
@@ -72,11 +116,20 @@ class Template:
 
     def render(self, conversation: Conversation) -> str:
         """The text of `apply_chat_template`."""
-        return self._true_text(self.adapt(conversation), self.sandbox)
+        return self.true_text(self.adapt(conversation), Steps())
 
-    def draft(self, conversation: Conversation, cutter: Cutter, sandbox: Sandbox, rough: bool = False) -> Draft:
-        """The conversation has been through `adapt`. `sandbox` is the template's own, or a Tracer of it."""
-        rendering = self._anchored(conversation, sandbox)
+    def prompt_for(self, conversation: Conversation, answer: int) -> str:
+        """Or nothing, if the template refuses to end there."""
+        try:
+            return self.dialect.render(up_to(conversation, answer), Steps(), prompt=True)
+        except TemplateRefused:
+            return ""
+
+    def draft(
+        self, conversation: Conversation, text: str, steps: Steps, cutter: Cutter, rough: bool = False
+    ) -> Finding:
+        """The conversation has been through `adapt`, and `text` is its `true_text`."""
+        rendering = self._anchored(conversation, text, steps)
         lost_reasoning = require_whole(rendering, self.any_tag)
         if conversation.documents and "documents" not in self.names_read:
             raise not_rendered(
@@ -85,7 +138,7 @@ class Template:
                 "Name a template that reads them, such as --chat-template chatml",
             )
         try:
-            answers = Answers(rendering, self.markup, self.has_fixed_prompt, rough)
+            answers = Answers(rendering, self.markup, self.prompt, rough)
         except Uncertain:
             raise not_rendered(
                 self.name, "writes no header before one of the answers, so packer cannot tell where that answer starts"
@@ -95,7 +148,8 @@ class Template:
             require_arguments(rendering, answers.found)
         text = rendering.text + answers.appended
         written = [(start, end) for start, end, _ in rendering.anchors]
-        warnings = [(anchor.start, Warn.text_changed) for anchor in rendering.changed()]
+        changed = rendering.changed()
+        warnings = [(anchor.start, Warn.text_changed) for anchor in changed]
         for start, end in written:
             warnings += [(start, Warn.special_text)] * len(cutter.special.findall(text, start, end))
         if answers.appended:
@@ -104,33 +158,42 @@ class Template:
         for answer in last_of_each_message.values():
             found = self._warnings_on(answer, rendering, answer.run.message in lost_reasoning)
             warnings += [(max(answer.start, answer.end - 1), warning) for warning in found]
-        outline = Outliner(rendering, self.markup).outline(answers.found, warnings, len(text))
+        outline, sizes = Outliner(rendering, self.markup).outline(answers.found, warnings, len(text))
         outline.lost_reasoning, outline.empty_thoughts = sorted(lost_reasoning), answers.empty_thoughts
         outline.faults, outline.is_rough = list(faults_of(rendering)), rough
-        return Draft(cutter.pieces(text, written), outline)
+        draft = Draft(cutter.pieces(text, written), outline, sizes)
 
-    def _true_text(self, conversation: Conversation, sandbox: Sandbox) -> str:
+        origins = [rendering.origin(number) for number in range(len(written))]
+        has_odd_text = bool(changed) or any(origin.kind == SPELLED for origin in origins)
+        if has_odd_text or outline.faults or any(map(self._starts_with_word, answers.prefills_left)):
+            return Finding(draft, [], answers.appended)
+        said = [Said(*span, origin.message) for span, origin in zip(written, origins, strict=True)]
+        return Finding(draft, said, answers.appended)
+
+    def _starts_with_word(self, text: str) -> bool:
+        return bool(text[:1].strip()) and not (self.any_tag.match(text) or self._any_spelling.match(text))
+
+    def true_text(self, conversation: Conversation, steps: Steps) -> str:
         try:
-            return sandbox.render(self.dialect.inputs(conversation))
+            return self.dialect.render(conversation, steps)
         except TemplateRefused as error:
             has_tools = conversation.tools or any("tool_calls" in message for message in conversation.messages)
             advice = way_out("tools") if has_tools else ANOTHER
             raise not_rendered(self.name, f"refuses the record ({error})", advice) from None
 
-    def _anchored(self, conversation: Conversation, sandbox: Sandbox) -> Rendering:
+    def _anchored(self, conversation: Conversation, text: str, steps: Steps) -> Rendering:
         """By the first way to mark it that leaves every text as it was, or else by the first that holds at all."""
-        text = self._true_text(conversation, sandbox)
         fallback = None
         for way in ways_to_mark(conversation.messages, self.any_tag):
             marked = Marked(conversation, text, self.any_tag, self._any_spelling, way)
             try:
-                read = marked.read(sandbox.render_marked(self.dialect.inputs(marked.conversation)))
+                read = marked.read(self.dialect.render(marked.conversation, steps))
             except TemplateRefused:
                 continue
             if read is None or read[0] != text:
                 continue
             anchors = list(self._without_echoes(read[1], marked, conversation.messages))
-            rendering = Rendering(text, conversation, marked, anchors, sandbox, self.dialect)
+            rendering = Rendering(text, conversation, marked, anchors, self.dialect, steps)
             if not rendering.changed():
                 return rendering
             fallback = fallback or rendering
@@ -153,7 +216,7 @@ class Template:
             yield anchor
 
     def _after_thought(self, answer: Json) -> str:
-        """Only the template's own tags count, since a stand-in keeps no others. Some replies end in a stray one."""
+        """Only the template's own tags count. Some replies end in a stray one."""
         text = answer["content"]
         ends = [match.end() for match in self.any_tag.finditer(text) if END_OF_THOUGHT.fullmatch(match[0])]
         return text[ends[0] :] if ends and not answer.get(REASONING) else text

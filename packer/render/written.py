@@ -10,7 +10,7 @@ import re
 from dataclasses import replace
 
 from packer.errors import InvalidRecord
-from packer.model import PREAMBLE, Conversation, Draft, Json, Outline, Role
+from packer.model import PREAMBLE, Conversation, Draft, Json, Role
 from packer.render.losses import not_rendered
 from packer.render.spellings import Cutter
 from packer.render.template import Template
@@ -172,9 +172,9 @@ def marked_up_draft(conversation: Conversation, template: Template, cutter: Cutt
     spans += [(thought, Role.reasoning, 1), (len(text) - start - thought, Role.reply, 1)]
     warnings = [(3, Warn.special_text)] * len(cutter.special.findall(text, start, end))
     warnings += [] if stop in template.added else [(3, Warn.no_stop_token)]
-    outline = Outline.of(spans, turn_ends=[3], warnings=warnings)
-    outline.answer_ends = {1: 3}
-    return Draft(cutter.pieces(text, [(start, end)]), outline)
+    draft = Draft.of(cutter.pieces(text, [(start, end)]), spans, turn_ends=[3], warnings=warnings)
+    draft.outline.answer_ends = {1: 3}
+    return draft
 
 
 def _not_one_answer(fault: str) -> InvalidRecord:

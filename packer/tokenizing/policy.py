@@ -32,7 +32,7 @@ ROLE_WEIGHTS = {name: np.isin(list(Role), roles).astype(np.float32) for name, ro
 
 def weighed(draft: Draft, train_on: TrainOn, muted: Set[int]) -> Draft:
     """`muted` are the messages whose loss the record switches off."""
-    return Draft(draft.pieces, _with_weights(draft.outline, train_on, frozenset(muted)), draft.texts)
+    return Draft(draft.pieces, _with_weights(draft.outline, train_on, frozenset(muted)), draft.sizes)
 
 
 @lru_cache(1024)  # records of one shape share their outline

@@ -3,8 +3,6 @@
 import datetime
 from itertools import accumulate, groupby
 
-import numpy as np
-
 from packer.errors import InvalidRecord
 from packer.model import LiteralText
 from packer.render.chat import ChatRenderer
@@ -31,11 +29,9 @@ def text_of(draft):
 
 def spans_of(draft):
     """Each span's text, weight, role and message."""
-    sizes = draft.outline.sizes.copy()
-    np.add.at(sizes, draft.outline.text_spans, [len(text) for text in draft.texts] or 0)
-    text, ends = text_of(draft), list(accumulate(sizes.tolist()))
+    text, ends = text_of(draft), list(accumulate(draft.sizes))
     assert ends[-1] == len(text)
-    texts = [text[end - size : end] for end, size in zip(ends, sizes, strict=True)]
+    texts = [text[end - size : end] for end, size in zip(ends, draft.sizes, strict=True)]
     return list(zip(texts, draft.outline.weights, draft.outline.roles, draft.outline.messages, strict=True))
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import packer
 from packer.model import Conversation
-from packer.render.chat import Drafter
 from packer.render.replay import Replay
+from packer.render.sandbox import Sandbox
 from tests.real_tokenizers import EACH_PUBLISHED, template
 from tests.render import slow
 from tests.render.rig import all_of, draft_of, renderer_for, text_of, trained_of
@@ -29,7 +29,7 @@ from tests.support import (
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it.", "parameters": CITY}}]
-# Plain text comes most often, so that shapes repeat with other texts.
+# Plain text comes most often, so that gaps repeat with other texts.
 BEFORE = ["", "", "", "", "Well, ", " ", "\n", "nothink ", "中文", '"', "a long way round to ", "It's "]
 AFTER = ["", "", "", "", ".", " /no_think", "\n", "?", " 🙂", " a\\b\n\nc", " nothink"]
 
@@ -123,6 +123,7 @@ CONDITIONS = [
     "messages[-1].content|title == messages[-1].content.title()",
     "namespace([(messages[0].content, 1)]).W0X",
     "messages|length > 2",
+    "messages[0].role == 'system'",
     "ns.seen",
 ]
 BODIES = [
@@ -182,39 +183,75 @@ def test_the_masks_are_the_same_in_any_order_and_with_any_number_of_workers(tmp_
         assert sorted(texts_of(sample)[0] for sample in read_samples(tmp_path / "out")) == sorted(expected.values())
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "glm4moe", "gptoss"])
-def test_calls_and_reasoning_of_a_known_shape_need_no_jinja(name, facts, monkeypatch):
-    def agent(n):
-        made = {"type": "function", "function": {"name": f"f{n}", "arguments": {"city": f"é{n}", "days": n}}}
-        thought = {} if name == "llama3_1" else {"reasoning_content": f"So\n{n}"}
-        messages = [user(f"Q{n}"), assistant("", tool_calls=[made]), result(f'"{n}"'), assistant(f"A{n}", **thought)]
-        return Conversation(messages, TOOLS)
+def agent(n, calls, name):
+    """Each has other words, white space, tools, ids and arguments."""
+    thought = {} if name in ("llama3_1", "deepseekv3_v3", "gemma4") else {"reasoning_content": f"So\n{n}"}
+    messages = [user(f"Q{n}"), assistant(f"A{n}\n"), user(f" Q{n}")]
+    for step in range(calls):
+        function = {"name": f"f{n}", "arguments": {"city": f"é{n}", "days": n}}
+        made = {"id": f"call{n}n{step:03}", "type": "function", "function": function}
+        messages += [assistant("", tool_calls=[made]), result(f'"rain"\n{n}') | {"tool_call_id": made["id"]}]
+    tools = [{"type": "function", "function": {**TOOLS[0]["function"], "name": f"f{n}"}}]
+    tools = None if name == "deepseekv3_v3" else tools
+    return Conversation([*messages, assistant(f"A{n}", **thought)], tools)
 
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "llama3_1", "glm4moe", "gptoss", "gemma4", "mistral_medium_3_5"]
+)
+def test_an_agents_run_of_a_new_length_with_new_tools_needs_no_full_path(name, facts, monkeypatch):
     renderer = renderer_for(template(name), facts)
-    draft_of(renderer, agent(1))
-    expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), agent(2)))
-    monkeypatch.delattr("packer.render.sandbox.Sandbox.render")
-    assert all_of(draft_of(renderer, agent(2))) == expected and not isinstance(expected, str)
+    for _ in range(2):  # the first replay is checked
+        draft_of(renderer, agent(1, 3, name))
+    expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), agent(2, 7, name)))
+    monkeypatch.delattr("packer.render.template.Template.draft")
+    assert all_of(draft_of(renderer, agent(2, 7, name))) == expected and not isinstance(expected, str)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gptoss", "deepseekv3_v3"])
+def test_the_full_path_renders_a_long_run_no_more_often_than_a_short_one(name, facts, monkeypatch):
+    renderer, render, counts = renderer_for(template(name), facts, replays=False), Sandbox.render, []
+    monkeypatch.setattr(Sandbox, "render", lambda *arguments: counts.append(counts.pop() + 1) or render(*arguments))
+    for calls in (3, 60):
+        counts.append(0)
+        assert not isinstance(draft_of(renderer, agent(1, calls, name)), str)
+    assert counts[0] == counts[1] > 1
+
+
+def test_records_that_differ_in_a_date_share_what_is_learnt_but_not_those_with_other_markup(facts):
+    source = (
+        "{{ day }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ end or '<|im_end|>' }}{% endfor %}"
+    )
+    renderer, messages = renderer_for(source, facts), [user("Q"), assistant("A")]
+    records = [
+        Conversation(messages, variables=own) for own in ({"day": "1 May"}, {"day": "2 May"}, {"end": "<|end|>"})
+    ]
+    assert len({renderer.drafter_for(record) for record in records}) == 2
+    drafts = [draft_of(renderer, record) for record in records]
+    assert [text_of(draft)[:5] for draft in drafts] == ["1 May", "2 May", "<|im_"]
+    assert [trained_of(draft) for draft in drafts] == [["A<|im_end|>"], ["A<|im_end|>"], ["A<|end|>"]]
 
 
 @pytest.mark.parametrize(("name", "train_on"), [("qwen3", "dialogue"), ("qwen3_thinking_2507", "assistant")])
 def test_tools_and_arguments_that_look_like_markup_move_no_mask_and_no_warning(name, train_on, facts):
-    tools = [{"type": "function", "function": {**TOOLS[0]["function"], "name": "user"}}]
-    conversation = Conversation([user("Q"), assistant("A"), user("Q"), call("user", city="a </think> b")], tools)
-    drafts = [
-        draft_of(renderer_for(template(name), facts, replays), conversation, train_on) for replays in (True, False)
-    ]
-    assert all_of(drafts[0]) == all_of(drafts[1]) and drafts[0].texts
+    fast, full = renderer_for(template(name), facts), renderer_for(template(name), facts, replays=False)
+    for tool, city in [("weather", "Oslo"), ("weather", "Oslo"), ("user", "a </think> b"), ("f", "<|im_end|>")]:
+        tools = [{"type": "function", "function": {**TOOLS[0]["function"], "name": tool}}]
+        conversation = Conversation([user("Q"), assistant("A"), user("Q"), call(tool, city=city)], tools)
+        assert all_of(draft_of(fast, conversation, train_on)) == all_of(draft_of(full, conversation, train_on))
 
 
-def test_a_replay_that_differs_from_jinja_is_caught_and_the_run_starts_again(tmp_path, monkeypatch):
+def test_a_replay_with_the_right_text_and_a_wrong_mask_is_caught_and_the_run_starts_again(tmp_path, monkeypatch):
     data = write_jsonl(tmp_path / "d.jsonl", [chat(user("Q"), assistant(f"Answer {n}")) for n in range(3)])
-    replay, replayed = Replay.draft, Drafter._replayed
-    monkeypatch.setattr(Replay, "draft", lambda self, values: replay(self, [text.upper() for text in values]))
-    calls = []
-    monkeypatch.setattr(Drafter, "_replayed", lambda *arguments: calls.append(1) or replayed(*arguments))
+    replay, spoilt = Replay.draft, []
+
+    def with_wrong_mask(*arguments):
+        if draft := replay(*arguments):
+            spoilt.append(draft)
+            draft.sizes[-3:-1] = [draft.sizes[-3] + 6, draft.sizes[-2] - 6]
+        return draft
+
+    monkeypatch.setattr(Replay, "draft", with_wrong_mask)
     packer.tokenize(data, out=tmp_path / "out", workers=1)
-    assert [texts_of(sample) for sample in read_samples(tmp_path / "out")] == [
-        [f"Answer {n}<|im_end|>"] for n in range(3)
-    ]
-    assert calls == [1]
+    trained = [texts_of(sample) for sample in read_samples(tmp_path / "out")]
+    assert trained == [[f"Answer {n}<|im_end|>"] for n in range(3)] and len(spoilt) == 1
