@@ -1,7 +1,6 @@
 """One rank's shard as a torch dataset."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,17 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from packer.arguments import checked
-from packer.arrays import offsets_of
 from packer.errors import PackerError, UsageError
 from packer.model import Json, PathLike
 from packer.options import DEFAULT_FOLDER, Count, Index, LocalPath
 from packer.store.arrow import flat
 from packer.store.download import RemoteShards
-from packer.store.shards import ShardsFolder, balance_commands, rows_by_step
-from packer.train.models import UNKNOWN_MODEL, installed, require_apart
+from packer.store.manifest import MANIFEST, PARTS
+from packer.store.remote import Remote
+from packer.store.shards import Shard, ShardsFolder, balance_commands, own_column
+from packer.train.fitting import form_for, form_without_model
+from packer.train.layout import Layout, torch
 from packer.train.order import Order, Position, can_repeat, command_to_extend, position_in, state_of, steps_of_epoch
-from packer.train.proof import assert_samples_apart
-from packer.train.rows import Row, packed_inputs, padded_inputs, targets_of, torch
+from packer.train.rows import Row
 from packer.urls import is_url
 
 
@@ -42,10 +42,13 @@ class _Shared:
 class ShardDataset(torch.utils.data.IterableDataset):
     """The rows of one rank, in training order. Iterate over it, or over `DataLoader(dataset, batch_size=None)`.
 
-    `dir` may be a URL; then only this rank's shard is downloaded, into a cache.
+    `dir` is an output folder or a build. It may be a URL; then only this rank's shard is downloaded, into a cache.
     `rank` and `world_size` default to the job's. With tensor, pipeline or context parallelism, pass those of the
     data-parallel group. With `padded`, a row is a padded batch with an attention mask, not one packed sequence.
-    With `proved_apart`, rows are packed even for a model that packer does not know to keep their samples apart.
+
+    `model` is run a few times, to prove that it keeps the samples of a row apart. If it does not, rows are padded.
+    Every process of the job must then make this call. With no `model`, rows are packed only for a model that packer
+    knows to keep them apart, or with `proved_apart`.
     """
 
     def __init__(
@@ -59,18 +62,12 @@ class ShardDataset(torch.utils.data.IterableDataset):
         proved_apart: bool = False,
     ) -> None:
         self._rank, world_size = _place_in_job(rank, world_size)
-        self._padded, proved_apart = checked("padded", padded, bool), checked("proved_apart", proved_apart, bool)
-        shards = RemoteShards(str(dir)) if is_url(dir) else ShardsFolder(checked("dir", dir, LocalPath).absolute())
-        self._shards = shards
+        padded, proved_apart = checked("padded", padded, bool), checked("proved_apart", proved_apart, bool)
+        self.shards = shards = _open(dir)
         if world_size != shards.dp:
             raise _other_world_size(shards, world_size)
-        if model is None and shards.is_packed and not (padded or proved_apart):
-            require_apart(shards, installed("transformers"), "pass padded=True", "proved_apart=True")
-            if not shards.architecture():
-                warnings.warn(f"{UNKNOWN_MODEL} If that passes, pass proved_apart=True.", stacklevel=2)
-        self._batches: list[pa.RecordBatch] | None = shards.batches(self._rank)
-        self._batch_starts = offsets_of([batch.num_rows for batch in self._batches])
-        self._rows_by_step = rows_by_step(self._batches)
+        self._shard: Shard | None = shards.shard(self._rank)
+        self._rows_by_step = self._shard.rows_by_step
         self._order = Order(shards, self._rows_by_step, repeat=0)
 
         self._chosen = _Shared(1)  # by set_epoch
@@ -78,22 +75,28 @@ class ShardDataset(torch.utils.data.IterableDataset):
         self._reading_worker = _Shared(1)  # set while a worker makes the pass
         self._ended = _Shared(1)  # set once a pass that is not one whole epoch has given its last row
         self._reached: Position | None = None  # by the pass that this process is making
-        if model is not None and shards.is_packed and not (padded or proved_apart):
-            ids = np.arange(24) + 10
-            try:
-                assert_samples_apart(model, packed_inputs(ids, ids, np.array([8, 8, 8])))
-            except PackerError:
-                self._padded = True
+
+        self._shared_column = own_column("shared_lengths", shards.kept)
+        self._shares = self._shared_column in self._stored_row(0).schema.names
+        if model is None:
+            self._form = form_without_model(shards, self._shares, padded, proved_apart)
+        else:
+            self._form = form_for(model, shards, self._shares, padded)
+
+    @property
+    def padded(self) -> bool:
+        """Whether rows are padded batches, as asked for or because the model needs that."""
+        return self._form.padded
 
     @property
     def epochs(self) -> int:
         """The epochs of the run, as `packer balance --epochs` planned them."""
-        return self._shards.settings["epochs"]
+        return self.shards.settings["epochs"]
 
     @property
     def steps(self) -> int:
         """The optimizer steps of all planned epochs, including those before `--from-step`."""
-        return self._shards.end_step
+        return self.shards.end_step
 
     def set_epoch(self, epoch: int) -> None:
         """Give only this epoch from now on. Until this is called, a pass gives all that the shards hold.
@@ -101,7 +104,7 @@ class ShardDataset(torch.utils.data.IterableDataset):
         Shards with one epoch give any later one by running their steps in a new order, the same on every rank.
         """
         epoch = checked("epoch", epoch, Index)
-        steps_of_epoch(self._shards, epoch)  # raises if there is no such epoch
+        steps_of_epoch(self.shards, epoch)  # raises if there is no such epoch
         self._chosen.set(epoch)
         self._ended.clear()
         self._forget_progress()
@@ -113,7 +116,7 @@ class ShardDataset(torch.utils.data.IterableDataset):
         """
         order, places = self._pass()
         if step is not None:
-            first, end = self._shards.first_step, self._shards.end_step
+            first, end = self.shards.first_step, self.shards.end_step
             if not first <= (step := checked("step", step, Index)) <= end:
                 raise UsageError(f"step is {step}; it must be from {first} to {end}. It counts as `row.step` does.")
             position = Position(order.repeat, step, 0)
@@ -124,13 +127,13 @@ class ShardDataset(torch.utils.data.IterableDataset):
             )
         else:
             position = self._reached or max(order.position_at(places.start), self._loaded_position())
-        return state_of(self._shards, self._epoch(), position)
+        return state_of(self.shards, self._epoch(), position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on where the state was saved. The shards must be the same, or made from them with `--from-step`."""
         if _is_spare_worker():
             return
-        self._loaded.set(*position_in(self._shards, state))
+        self._loaded.set(*position_in(self.shards, state))
         self._ended.clear()
         if self._passes_are_epochs() and state["epoch"] is not None:  # its order is that epoch's
             self._chosen.set(state["epoch"])
@@ -159,12 +162,12 @@ class ShardDataset(torch.utils.data.IterableDataset):
         return self._rows(*self._pass())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_batches": None}  # a spawned worker maps the file; pickling would copy it
+        return {**self.__dict__, "_shard": None}  # a spawned worker maps the file; pickling would copy it
 
     def _rows(self, order: Order, places: range) -> Iterator[Row]:
         """It raises at the first row, since an error in `__iter__` would end a persistent worker."""
         if self._ended.get():
-            raise _second_pass(self._shards)
+            raise _second_pass(self.shards)
         if not places and self._passes_are_epochs():
             raise UsageError(
                 "the state is from the end of a pass, and does not tell whether another epoch is to follow.",
@@ -179,12 +182,12 @@ class ShardDataset(torch.utils.data.IterableDataset):
 
     def _is_whole_epoch(self, order: Order, places: range) -> bool:
         start = order.position_at(places.start)
-        is_one_epoch = self._epoch() is not None or self._shards.settings["epochs"] == 1
-        return is_one_epoch and start.step in self._shards.epoch_starts and not start.row
+        is_one_epoch = self._epoch() is not None or self.shards.settings["epochs"] == 1
+        return is_one_epoch and start.step in self.shards.epoch_starts and not start.row
 
     def _passes_are_epochs(self) -> bool:
         """Whether nothing tells one epoch from the next."""
-        return self._epoch() is None and can_repeat(self._shards)
+        return self._epoch() is None and can_repeat(self.shards)
 
     def _forget_progress(self) -> None:
         self._reached = None
@@ -195,51 +198,72 @@ class ShardDataset(torch.utils.data.IterableDataset):
 
     def _loaded_position(self) -> Position:
         loaded = self._loaded.get()
-        return Position(*loaded) if loaded else Position(0, self._shards.first_step, 0)
+        return Position(*loaded) if loaded else Position(0, self.shards.first_step, 0)
 
     def _pass(self) -> tuple[Order, range]:
         """The order of the rows, and the places in it that the next pass goes through."""
         epoch = self._epoch()
-        repeat = epoch if epoch and can_repeat(self._shards) else 0
+        repeat = epoch if epoch and can_repeat(self.shards) else 0
         if self._order.repeat != repeat:
-            self._order = Order(self._shards, self._rows_by_step, repeat)
-        steps = steps_of_epoch(self._shards, epoch)
+            self._order = Order(self.shards, self._rows_by_step, repeat)
+        steps = steps_of_epoch(self.shards, epoch)
         start = max(Position(repeat, steps.start, 0), self._loaded_position())
         end = self._order.place_of(Position(repeat, steps.stop, 0))
         return self._order, range(min(self._order.place_of(start), end), end)
 
     def _row(self, order: Order, place: int) -> Row:
         position = order.position_at(place)
-        planned_step, number = order.on_disk(position)
-        if self._batches is None:
-            self._batches = self._shards.batches(self._rank)
-        index = np.searchsorted(self._batch_starts, number, "right") - 1
-        row = self._batches[index].slice(number - self._batch_starts[index], 1)
-        inputs = self._inputs(row)
-        labels, lengths = (flat(row.column(name)).astype(np.int64) for name in ("labels", "seq_lengths"))
-        weights, true_lengths = (labels != -100).astype(np.float32), self._shards.true_lengths(row)
+        _, number = order.on_disk(position)
+        row = self._stored_row(number)
+        layout = self._layout(row)
+        inputs = layout.inputs()
+        if self.shards.is_weighted:
+            del inputs["labels"]  # so that a loop which would ignore the weights fails
         return Row(
             inputs=inputs,
             step=position.step,
             ends_step=order.position_at(place + 1).row == 0,
-            trained_tokens=self._shards.manifest["trained_tokens_by_step"][planned_step],
+            trained_tokens=int(self.shards.step_trained_tokens(row)[0]),
             sample_ids=flat(row.column("sample_ids")).tolist(),
-            fields={name: row.column(name)[0].as_py() for name in self._shards.kept},
-            sources=["unknown"] * len(lengths),
-            step_weight=self._shards.manifest["trained_tokens_by_step"][planned_step],
-            targets=targets_of(labels, weights, lengths, true_lengths, self._padded),
+            fields={name: row.column(name)[0].as_py() for name in self.shards.kept},
+            sources=self.shards.sources(row),
+            step_weight=float(self.shards.step_weights(row)[0]),
+            layout=layout,
         )
 
-    def _inputs(self, row: pa.RecordBatch) -> dict[str, Any]:
-        ids, labels, lengths = (
-            flat(row.column(name)).astype(np.int64) for name in ("input_ids", "labels", "seq_lengths")
+    def _stored_row(self, number: int) -> pa.RecordBatch:
+        if self._shard is None:
+            self._shard = self.shards.shard(self._rank)
+        return self._shard.row(number)
+
+    def _layout(self, row: pa.RecordBatch) -> Layout:
+        def column(name: str) -> np.ndarray:
+            return flat(row.column(name)).astype(np.int64)
+
+        lengths = column("seq_lengths")
+        return Layout(
+            self._form,
+            self.shards.manifest["pad_id"],
+            ids=column("input_ids"),
+            labels=column("labels"),
+            weights=self.shards.loss_weights(row),
+            lengths=lengths,
+            true_lengths=self.shards.true_lengths(row),
+            shared=column(self._shared_column) if self._shares else 0 * lengths,
         )
-        if self._padded:
-            return padded_inputs(ids, labels, lengths, self._shards.true_lengths(row), self._shards.manifest["pad_id"])
-        inputs = packed_inputs(ids, labels, lengths)
-        if not self._shards.is_packed:
-            del inputs["seq_idx"]  # no sample has a neighbour, and some models refuse it without their GPU kernels
-        return inputs
+
+
+def _open(dir: PathLike) -> ShardsFolder:
+    """A build stands for its training part."""
+    if is_url(dir):
+        remote = Remote(str(dir))
+        # A build that is still being uploaded has only the manifest at its top.
+        signs = remote / PARTS[0] / "shards" / MANIFEST, remote / MANIFEST
+        is_build = not (remote / "shards" / MANIFEST).find() and any(sign.find() for sign in signs)
+        return RemoteShards((remote / PARTS[0] if is_build else remote).url)
+    root = checked("dir", dir, LocalPath).absolute()
+    is_build = not (root / "shards").exists() and (root / PARTS[0] / "shards").exists()
+    return ShardsFolder(root / PARTS[0] if is_build else root)
 
 
 def _is_spare_worker() -> bool:

@@ -1,21 +1,30 @@
-"""The proof that a model keeps the samples of a packed row apart.
+"""The proof that a model gives each sample of a row what it gives the sample alone.
 
-The row runs as it is, and then each sample runs alone. A sample that sees another gets other logits.
+Rounding differs between a row and a sample alone, and in bfloat16 it can hide a faint leak. So the loader also runs
+one row twice, with other tokens in some samples. The rest are then rounded as before, and must not move at all.
 """
 
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
-from packer.errors import PackerError, UsageError, wrong_argument
-from packer.train.rows import Row, torch
+import numpy as np
 
-# How far a sample's logits may move by rounding alone, as a share of their size. The manual has the measurements.
+from packer.errors import PackerError, wrong_argument
+from packer.model import NO_LOSS
+from packer.train.layout import PATHS, Form, Layout, Paths, torch
+from packer.train.rows import Row, config_of, logits_at, logits_of, run
+
+# How far a sample's logits may move by rounding alone, as a share of their size. On SmolLM2-135M, rounding moved them
+# by at most 1.0%, 0.14% and 0.0001%, and a leak by at least 70%.
 TOLERANCE_IN_BFLOAT16 = 0.1
 TOLERANCE_IN_FLOAT16 = 0.02
 TOLERANCE_IN_FLOAT32 = 1e-4
+
+# The loader's row. No path of an odd sample, counting from 0, has a token of an even one.
+LENGTHS = np.array([7, 11, 5, 9, 6, 10, 31])
+SHARED = np.array([0, 0, 6, 4, 9, 7, 0])
 
 ONE_SAMPLE = (
     "This row holds only one sample, so nothing was checked. Pass a row with several. If this row should have several, "
@@ -34,8 +43,7 @@ def assert_samples_apart(model: Any, row: Row | Mapping[str, Any]) -> None:
     `row` is a row of ShardDataset, or a batch of a trainer's data loader. The model is left as it was found.
     Under FSDP or another wrapper that shards the model, every rank must make this call with the same row.
     """
-    if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
-        raise wrong_argument("model", model, "a language model, as a torch.nn.Module")
+    require_module(model)
     inputs = row.inputs if isinstance(row, Row) else row
     if not isinstance(inputs, Mapping) or not torch.is_tensor(inputs.get("input_ids")) or inputs["input_ids"].ndim != 2:
         raise wrong_argument("row", row, "a row of ShardDataset, or a batch with a 2D tensor `input_ids`")
@@ -43,37 +51,81 @@ def assert_samples_apart(model: Any, row: Row | Mapping[str, Any]) -> None:
         if inputs.get("position_ids") is not None:
             raise wrong_argument("row", row, "one packed row, not a batch of several")
         return  # a padded batch: each sample has a line of its own
-
-    samples = _samples_of(inputs)
-    if len(samples) == 1:
+    if len(_paths_of(inputs).places) == 1:
         warnings.warn(ONE_SAMPLE, stacklevel=2)
         return
-    model = _without_ddp(model)
-    with torch.no_grad(), _without_dropout(model):
-        differences, tolerance = _compare(model, inputs, samples)
-
-    if differences.isnan().any():
-        raise PackerError(
-            "the model's logits hold NaN, so the packed samples cannot be compared with the samples alone.",
-            "Look for NaN in the weights, or run the model in a wider dtype.",
-        )
-    if differing := int((differences > tolerance).sum()):
-        raise PackerError(
-            f"the model does not keep packed samples apart: {differing} of the row's {len(samples)} get other logits "
-            f"than alone, by up to {differences.max():.2%}, and rounding explains at most {tolerance:.2%}.",
-            WAY_OUT,
-        )
+    with undisturbed(model) as bare:
+        if flaw := _differs_from_alone(bare, inputs):
+            raise PackerError(f"the model does not keep packed samples apart: {flaw}.", WAY_OUT)
 
 
-def _samples_of(inputs: Mapping[str, Any]) -> list[range]:
-    """Where each sample lies in the row."""
-    length, starts = inputs["input_ids"].shape[1], {0}
-    # Either is enough, so that a row which has lost the other is caught, and not taken for one long sample.
-    if inputs.get("position_ids") is not None:
-        starts.update(torch.where(inputs["position_ids"][0] == 0)[0].tolist())
-    if inputs.get("cu_seq_lens_q") is not None:
-        starts.update(inputs["cu_seq_lens_q"].flatten().tolist())
-    return [range(start, end) for start, end in pairwise(sorted({*starts, length}))]
+def require_module(model: Any) -> None:
+    if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
+        raise wrong_argument("model", model, "a language model, as a torch.nn.Module")
+
+
+def flaw_in_rows(model: Any, form: Form, shares: bool) -> str | None:
+    """Why the model cannot have rows of this form. The passes that it runs do not depend on the weights."""
+    ids, others = _random_ids(model)
+    samples = np.arange(len(LENGTHS)).repeat(LENGTHS)
+    is_last, is_watched = samples == samples[-1], samples % 2 == 1
+
+    def inputs(is_changed: Any) -> dict[str, Any]:
+        return _inputs(form, np.where(is_changed, others, ids), LENGTHS, SHARED * shares)
+
+    try:
+        flaw = _differs_from_alone(model, inputs(False))
+    except PackerError as error:
+        return error.args[0].rstrip(".")
+    places = torch.from_numpy(np.flatnonzero(is_watched))
+    # No sample can see the last one. But its tokens change the batch of each expert, and with that the rounding.
+    before, after, rounded = (
+        _outputs(model, inputs(is_changed), places).split(LENGTHS[1::2].tolist())
+        for is_changed in (False, ~is_watched & ~is_last, is_last)
+    )
+    if _differences(after, before).median() > 4 * _differences(rounded, before).max() + 1e-5:
+        return "the logits of a sample change with the tokens of another"
+    return flaw
+
+
+def flaw_in_samples(model: Any, form: Form) -> str | None:
+    """Why the model's loss would be wrong even on one sample alone."""
+    ids, others = (each[:16] for each in _random_ids(model))
+    lengths, outputs = np.array([16]), []
+    for end in ids[8:], others[8:]:
+        inputs = _inputs(form._replace(padded=True), np.concatenate([ids[:8], end]), lengths, 0 * lengths)
+        outputs.append(_outputs(model, inputs, None))
+    if len(outputs[0]) != len(ids):
+        return "it adds tokens of its own to a sample, as prompt tuning does"
+    if outputs[0].isnan().any():
+        return "its logits hold NaN"
+    if _differences([outputs[0][:8]], [outputs[1][:8]]) > _tolerance(model, outputs[0]):
+        return "it lets a token see those after it"
+    return None
+
+
+def score_head(model: Any) -> Any:
+    """What a decoder that classifies, such as a reward model, has in place of a language head."""
+    return next((module for name, module in model.named_modules() if name.split(".")[-1] == "score"), None)
+
+
+@contextmanager
+def undisturbed(model: Any) -> Iterator[Any]:
+    """Gives the model to run with no dropout and no gradient, and then puts back its modes and the random state."""
+    device = next(model.parameters()).device
+    # eval() and train() would lose a mix of modes, and some modules override them to merge weights or swap kernels.
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield _without_ddp(model)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+            # FSDP 2 leaves its root whole until a backward pass, and an optimizer would get those parameters.
+            if hasattr(module, "reshard"):
+                module.reshard()
 
 
 def _without_ddp(model: Any) -> Any:
@@ -85,60 +137,81 @@ def _without_ddp(model: Any) -> Any:
     return model
 
 
-@contextmanager
-def _without_dropout(model: Any) -> Iterator[None]:
-    # eval() and train() would lose a mix of modes, and some modules override them to merge weights or swap kernels.
-    modes = {module: module.training for module in model.modules()}
+def _random_ids(model: Any) -> np.ndarray:
+    """Twice as many as the loader's row has. Special and unused tokens lie at the ends of a vocabulary."""
+    size = getattr(config_of(model), "vocab_size", 256)
+    return np.random.default_rng(0).integers(size // 8, size // 2, (2, LENGTHS.sum()))
+
+
+def _inputs(form: Form, ids: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> dict[str, Any]:
+    return Layout(form, 0, ids, np.full_like(ids, NO_LOSS), np.zeros(len(ids)), lengths, lengths, shared).inputs()
+
+
+def _paths_of(inputs: Mapping[str, Any]) -> Paths:
+    if PATHS in inputs:
+        return inputs[PATHS]
+    length = inputs["input_ids"].shape[1]
+    edges = {0, length}
+    # Either is enough, so that a row which has lost the other is caught, and not taken for one long sample.
+    if inputs.get("position_ids") is not None:
+        edges.update(torch.where(inputs["position_ids"].flatten()[:length] == 0)[0].tolist())
+    if inputs.get("cu_seq_lens_q") is not None:
+        edges.update(inputs["cu_seq_lens_q"].flatten().tolist())
+    lengths = np.diff(sorted(edges))
+    return Paths(lengths, 0 * lengths)
+
+
+def _differs_from_alone(model: Any, inputs: Mapping[str, Any]) -> str | None:
+    paths, alone, places = _paths_of(inputs), [], []
+    for path, length in zip(paths.places, paths.lengths, strict=True):
+        # 0, 1, 2, 4, 8 and so on of its own tokens: most are near the start, where a neighbour weighs most.
+        positions = len(path) - length + np.array([0, *(2**power for power in range((length - 1).bit_length()))])
+        own = {name: inputs[name][:, path] for name in ("input_ids", "token_type_ids") if name in inputs}
+        alone.append(_outputs(model, own | {"use_cache": False}, torch.from_numpy(positions)))
+        places.extend(path[positions])
     try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def _compare(model: Any, inputs: Mapping[str, Any], samples: list[range]) -> tuple[Any, float]:
-    """How far each sample's logits in the row are from its logits alone, and how far they may be."""
-    places = [_places_in(len(sample)) for sample in samples]
-    alone = []
-    for sample, own_places in zip(samples, places, strict=True):
-        ids = inputs["input_ids"][:, sample.start : sample.stop]
-        alone.append(_logits(model, {"input_ids": ids, "use_cache": False}, own_places))
-
-    places_in_row = [sample[place] for sample, own_places in zip(samples, places, strict=True) for place in own_places]
-    try:
-        packed = _logits(model, {name: value for name, value in inputs.items() if name != "labels"}, places_in_row)
-    except (ValueError, TypeError, NotImplementedError) as error:
+        packed = _outputs(model, inputs, torch.tensor(places))
+    except Exception as error:  # of any kind, since models meet these inputs with code that does not expect them
+        _recover(model)
         raise PackerError(f"the model runs each sample alone, but refuses the packed row: {error}", WAY_OUT) from error
 
-    pairs = zip(packed.split([len(own_places) for own_places in places]), alone, strict=True)
-    return torch.stack([_difference(*pair) for pair in pairs]), _tolerance(model, packed)
-
-
-def _places_in(length: int) -> list[int]:
-    """0, 1, 2, 4, 8 and so on: most are near the start, where a neighbour weighs most."""
-    return [0, *(2**power for power in range((length - 1).bit_length()))]
-
-
-def _logits(model: Any, inputs: Mapping[str, Any], places: list[int]) -> Any:
-    device = next(model.parameters()).device
-    inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
-    # All the logits of a long row would not fit in memory. A model that ignores the request returns them anyway.
-    output = model(**inputs | {"logits_to_keep": torch.tensor(places, device=device)})
-    if getattr(output, "logits", None) is None or output.logits.ndim != 3:
-        raise UsageError(
-            f"model is a {type(model).__name__}, whose output has no `logits` for each token.",
-            "Pass the model with its language head, as AutoModelForCausalLM loads it.",
+    differences, tolerance = _differences(packed.split(list(map(len, alone))), alone), _tolerance(model, packed)
+    if differences.isnan().any():
+        return "its logits hold NaN"
+    if differing := int((differences > tolerance).sum()):
+        return (
+            f"{differing} of the row's {len(alone)} get other logits than alone, by up to {differences.max():.2%}, "
+            f"and rounding explains at most {tolerance:.2%}"
         )
-    logits = output.logits[0]
-    return logits if len(logits) == len(places) else logits[places]
+    return None
 
 
-def _difference(packed: Any, alone: Any) -> Any:
-    # A constant added to all logits of a token changes no probability, so it must not count towards their size.
-    packed, alone = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (packed, alone))
-    return (packed - alone).norm() / alone.norm().clamp(min=torch.finfo().tiny)
+def _recover(model: Any) -> None:
+    """From an error in the middle of a forward pass."""
+    if hasattr(model, "reset_iter_state"):  # FSDP 2
+        model.reset_iter_state()
+
+
+def _outputs(model: Any, inputs: Mapping[str, Any], places: torch.Tensor | None) -> torch.Tensor:
+    """The logits at these places or at all, or what a score head would get there."""
+    if (head := score_head(model)) is not None:
+        states: list[torch.Tensor] = []
+        with head.register_forward_pre_hook(lambda _, arguments: states.append(arguments[0][0])):
+            run(model, inputs)
+        return states[0] if places is None else states[0][places]
+    if places is not None:
+        return logits_at(model, inputs, places)[0]
+    return logits_of(model, run(model, inputs))[0]
+
+
+def _differences(samples: Any, others: Any) -> torch.Tensor:
+    """How far each sample's logits are from the others, as a share of their size."""
+    differences = []
+    for pair in zip(samples, others, strict=True):
+        # A constant added to all logits of a token changes no probability, so it must not count towards their size.
+        logits, other = (each.float() - each.float().mean(-1, keepdim=True) for each in pair)
+        differences.append((logits - other).norm() / other.norm().clamp(min=torch.finfo().tiny))
+    return torch.stack(differences)
 
 
 def _tolerance(model: Any, logits: Any) -> float:

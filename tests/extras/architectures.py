@@ -37,6 +37,11 @@ FOR_IMAGES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 
 
 def tiny_config(model_type):
+    if model_type == "paligemma":
+        parts = {
+            name: _shrunk(CONFIG_MAPPING[model_type]().to_dict()[name]) for name in ("text_config", "vision_config")
+        }
+        return CONFIG_MAPPING[model_type](**parts, projection_dim=32)
     if model_type in FOR_IMAGES:
         parts = CONFIG_MAPPING[model_type]().to_dict()
         text, vision = (_shrunk(parts[name]) for name in ("text_config", "vision_config"))
@@ -57,9 +62,8 @@ def tiny(model_type, **settings):
     config = tiny_config(model_type)
     config.update(settings)
     torch.manual_seed(0)
-    return (
-        (AutoModelForImageTextToText if model_type in FOR_IMAGES else AutoModelForCausalLM).from_config(config).eval()
-    )
+    auto = AutoModelForImageTextToText if model_type in (*FOR_IMAGES, "paligemma") else AutoModelForCausalLM
+    return auto.from_config(config).eval()
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 import packer
-from examples import train_ddp, train_dpo
 from tests.extras.architectures import tiny
 from tests.support import rollout, tokenized
 from tests.test_arguments import crashes_of
@@ -102,18 +101,6 @@ def test_nan_does_not_pass(row):
     model.lm_head.weight.data[0] = torch.nan
     with pytest.raises(packer.PackerError, match="NaN"):
         packer.assert_samples_apart(model, row)
-
-
-def test_the_examples_stop_before_the_first_step_and_padded_rows_are_a_way_out(out, one_rank):
-    model = tiny("mamba")
-    weights = copy.deepcopy(model.state_dict())
-    with pytest.raises(packer.PackerError, match=LEAKS):
-        train_ddp.train(model, packer.ShardDataset(out))
-    with pytest.raises(packer.PackerError, match=LEAKS):
-        next(train_dpo.train(model, model, packer.ShardDataset(out)))
-    torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
-    train_ddp.train(model, packer.ShardDataset(out, padded=True))
-    assert not torch.equal(model.lm_head.weight, weights["lm_head.weight"])
 
 
 def test_a_wrong_argument_is_named(row):

@@ -1,12 +1,13 @@
 """Packed equals alone, or packer refuses to pack: a model or two of each kind, on each route."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import packer
-from tests.extras.architectures import stand_in_kernels, tiny, tiny_config
+from tests.extras.architectures import FOR_IMAGES, stand_in_kernels, tiny, tiny_config
 from tests.extras.ranks import trainer_for
 from tests.promises.record import RELEASED
 from tests.support import labels_of, read_samples, rollout, tokenized
@@ -75,6 +76,10 @@ def test_a_model_that_gets_packed_rows_keeps_their_samples_apart_on_each_route(m
         exported = packer.export(out, to=target, out=tmp_path / f"{target}.parquet")
         assert verdict_of_export(tiny(model_type), exported, tmp_path, expected) == wanted, target
     torch.testing.assert_close(model(**packer.ShardDataset(out, padded=True)[0].inputs).loss, expected)
+    with stand_in_kernels(model) if model_type in WITH_KERNELS else nullcontext():
+        fitted = packer.ShardDataset(out, model=model)
+        torch.testing.assert_close(fitted[0].loss(model), expected)
+    assert not fitted.padded
 
 
 @pytest.mark.parametrize("model_type", LEAKING)
@@ -88,6 +93,9 @@ def test_a_model_that_leaks_is_refused_and_each_way_out_gives_the_loss_of_the_sa
     with pytest.raises(packer.PackerError, match=f"(?s){model_type} models are not known .* pass padded=True"):
         packer.ShardDataset(out)
     torch.testing.assert_close(model(**packer.ShardDataset(out, padded=True)[0].inputs).loss, expected)
+    fitted = packer.ShardDataset(out, model=model)
+    torch.testing.assert_close(fitted[0].loss(model), expected)
+    assert fitted.padded == (model_type not in FOR_IMAGES)
 
     with pytest.raises(packer.PackerError, match="balance with --batch-size 1 and export --to hf"):
         packer.export(out, to="trl", out=tmp_path / "train.parquet")
@@ -123,7 +131,7 @@ def test_the_loader_refuses_versions_that_leak(
     installed = {"transformers": transformers_version, "torch": torch_version}
     monkeypatch.setattr("packer.train.models.version", installed.get)
     if upgrade:
-        with pytest.raises(packer.PackerError, match=f"Upgrade to {upgrade}, or pass padded=True"):
+        with pytest.raises(packer.PackerError, match=f"Upgrade to {upgrade}, or pass model="):
             packer.ShardDataset(out)
         assert "attention_mask" in packer.ShardDataset(out, padded=True)[0].inputs
         installed.update([upgrade.split()])

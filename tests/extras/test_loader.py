@@ -12,7 +12,7 @@ import packer
 from tests.extras.launch import launch
 from tests.extras.ranks import tiny_model
 from tests.promises.record import RELEASED
-from tests.support import labels_of, read_samples, read_shards, rollout, tokenized
+from tests.support import assistant, chat, labels_of, read_samples, read_shards, rollout, tokenized, user, write_jsonl
 from tests.test_arguments import crashes_of
 
 
@@ -53,15 +53,22 @@ def test_only_the_first_row_is_given_by_index_and_that_moves_no_state(short):
     assert len(dataset) == 0 == dataset[0].step
 
 
-def test_packed_rows_of_an_unknown_model_come_with_a_warning(tmp_path, recwarn):
+def test_packed_rows_of_an_unknown_model_are_refused_and_each_way_out_works(tmp_path):
     tokenized(tmp_path, [rollout(5), rollout(7)], tokenizer=RELEASED / "tiny")
     packer.balance(tmp_path / "packed", dp=1, batch_size=2)
-    with pytest.warns(UserWarning, match="cannot tell whether your model .* pass proved_apart=True"):
+    with pytest.raises(packer.PackerError, match=r"(?s)no config\.json .*model=.*padded=True.*proved_apart=True"):
         packer.ShardDataset(tmp_path / "packed")
-    recwarn.clear()
-    packer.ShardDataset(tmp_path / "packed", proved_apart=True)
-    packer.ShardDataset(tmp_path / "packed", padded=True)
-    assert not recwarn
+    for way_out in {"model": tiny_model()}, {"proved_apart": True}, {"padded": True}:
+        assert packer.ShardDataset(tmp_path / "packed", **way_out).padded == ("padded" in way_out)
+
+
+def test_a_build_stands_for_its_training_part(tmp_path):
+    write_jsonl(tmp_path / "data.jsonl", [chat(user(f"Question {n}"), assistant("Yes")) for n in range(4)])
+    recipe = {"tokenizer": str(RELEASED / "tiny"), "sources": {"quiz": {"path": "data.jsonl"}}, "balance": {"dp": 1}}
+    write_jsonl(tmp_path / "recipe.yaml", [recipe])
+    for out in tmp_path / "mixture", f"memory://{tmp_path.name}":
+        packer.build(tmp_path / "recipe.yaml", out=out)
+        assert [source for row in packer.ShardDataset(out, padded=True) for source in row.sources] == ["quiz"] * 4
 
 
 @pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])

@@ -21,12 +21,12 @@ def rows_in_format_2(name):
 
 @pytest.mark.parametrize("name", FORMAT_2_FOLDERS)
 def test_a_folder_of_format_2_gives_the_rows_that_its_release_gave(name):
-    assert rows_of(packer.ShardDataset(FORMAT_2 / name, 1, 2)) == rows_in_format_2(name)
+    assert rows_of(packer.ShardDataset(FORMAT_2 / name, 1, 2, proved_apart=True)) == rows_in_format_2(name)
 
 
 @pytest.mark.parametrize("name", ["moss", "resumed"])
 def test_a_state_that_the_release_saved_goes_on_with_its_step(name):
-    dataset = packer.ShardDataset(FORMAT_2 / name, 1, 2)
+    dataset = packer.ShardDataset(FORMAT_2 / name, 1, 2, proved_apart=True)
     dataset.load_state_dict(json.loads((FORMAT_2 / "states.json").read_bytes())[name])
     assert rows_of(dataset) == [row for row in rows_in_format_2(name) if row["step"] >= 1] != []
 
@@ -46,7 +46,7 @@ WAYS = {
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_each_released_way_to_read_gives_the_released_rows(name, way):
-    dataset = packer.ShardDataset(RELEASED / name, 1, 2)
+    dataset = packer.ShardDataset(RELEASED / name, 1, 2, proved_apart=True)
     rows = WAYS[way](dataset)
     packed = [(row["step"], row["sample_ids"]) for row in recorded("loaded")[name] if "position_ids" in row["inputs"]]
     released = {0: packed[: len(packed) // 2], 3: packed[len(packed) // 2 :]}

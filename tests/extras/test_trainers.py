@@ -104,4 +104,4 @@ def test_after_add_tokens_the_printed_lines_make_the_model_fit_the_data(tmp_path
 
 def test_the_example_runs(short):
     output = output_of_example("train_ddp.py", short)
-    assert "rank 0 epoch 0 step 1" in output and "rank 1 epoch 0 step 1" in output
+    assert "rank 0 step 1" in output and "rank 1 step 1" in output

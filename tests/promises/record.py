@@ -87,7 +87,7 @@ def loaded(name):
     """What the loader gives rank 1, packed and padded. Tensors are cut down to what they sum to, to keep this small."""
     rows = []
     for padded in (False, True):
-        dataset = packer.ShardDataset(name, 1, 2, padded=padded)
+        dataset = packer.ShardDataset(name, 1, 2, padded=padded, proved_apart=True)
         for epoch in (0, 3):
             dataset.set_epoch(epoch)
             for row in dataset:
