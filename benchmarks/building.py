@@ -1,11 +1,12 @@
-"""A build with every stage, against tokenize and balance alone; a rebuild; and how both grow with the input."""
+"""A build with every stage, against tokenize and balance alone; a rebuild; their growth; and decontamination."""
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from random import Random
 
 import orjson
 
@@ -29,6 +30,12 @@ validation: 0.02
 balance: {{dp: 8, max_tokens: 8192}}
 check: {{fail_on: [no_stop_token]}}
 """
+TWIN_RECIPE = f"""
+tokenizer: {DEFAULT_TOKENIZER}
+sources: {{twin: twin.jsonl}}
+balance: {{max_tokens: 8192}}
+decontaminate: """
+WORDS = [first + second for first in ("re", "un", "pre", "over", "out") for second in map(str, range(20))]
 
 
 def measure(folder: Path, full: bool, count: int = 200_000) -> Iterator[Line]:
@@ -62,9 +69,12 @@ def measure(folder: Path, full: bool, count: int = 200_000) -> Iterator[Line]:
     yield f"  build, {samples:,} samples", f"{first}: {ratio:.1f} times as long", "3 times", ratio <= 3
     share = again.seconds / first.seconds
     yield "  unchanged rebuild", f"{again}: {share:.0%} of the first", "20%", share <= 0.2
-    yield "  rebuild with other shares", f"{remixed}: {remixed.seconds / first.seconds:.0%} of the first", "", None
+    share = remixed.seconds / first.seconds
+    yield "  rebuild with other shares", f"{remixed}: {share:.0%} of the first", "10%", share <= 0.1
     growth = first.seconds / small.seconds
     yield "  ten times the input", f"{growth:.1f} times as long", "12 times", growth <= 12
+
+    yield from _shared_instruction(folder, count // 4, env)
 
     if full:
         start_over()
@@ -76,6 +86,34 @@ def measure(folder: Path, full: bool, count: int = 200_000) -> Iterator[Line]:
             f"{MOST_MEGABYTES:,} MB",
             large.megabytes < MOST_MEGABYTES,
         )
+
+
+def _shared_instruction(folder: Path, count: int, env: dict[str, str]) -> Iterator[Line]:
+    """Only a build's measuring depends on the test set, so each timed build finds its source in the cache."""
+    random, recipe, out = Random(0), folder / "twin.yaml", folder / "packed"
+
+    def words(number: int) -> str:
+        return " ".join(random.choices(WORDS, k=number))
+
+    instruction, ending = words(30), words(10)
+    twins: dict[str, Callable[[], str]] = {
+        "nothing": lambda: words(45),
+        "an instruction": lambda: f"{instruction} {words(15)}",
+        "all but three words": lambda: f"{words(1)} {instruction} {words(1)} {ending} {words(1)}",
+    }
+    seconds = {}
+    for name, question in twins.items():
+        records = ({"prompt": question(), "completion": words(20)} for _ in range(count))
+        (folder / "twin.jsonl").write_bytes(b"\n".join(map(orjson.dumps, records)))
+        questions = ({"question": question()} for _ in range(count // 10))
+        (folder / "twin-test.jsonl").write_bytes(b"\n".join(map(orjson.dumps, questions)))
+        for test_sets in ("[]", "[twin-test.jsonl]"):
+            recipe.write_text(TWIN_RECIPE + test_sets)
+            seconds[name] = packer("build", recipe, "--out", out, env=env).seconds
+    regular = seconds.pop("nothing")
+    yield f"{count:,} records, {count // 10:,} test questions: decontaminate", f"{regular:.1f} s", "", None
+    for name, its in seconds.items():
+        yield f"  if all share {name}", f"{its:.1f} s: {its / regular:.2f} times", "1.5 times", its <= 1.5 * regular
 
 
 def _write_sources(paths: list[Path], count: int) -> None:

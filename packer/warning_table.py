@@ -57,7 +57,7 @@ def is_empty(answer: bytes) -> bool:
 
 def leaves_thought_open(answer: bytes) -> bool:
     """A tag in the middle of a line is taken for a mention of it."""
-    start = answer.rfind(OPEN_THOUGHT) if _ANGLE in answer else -1
+    start = answer.rfind(OPEN_THOUGHT)
     if start < 0 or answer.find(CLOSE_THOUGHT, start) >= 0:
         return False
     return not answer[:start].rpartition(b"\n")[2].rpartition(CLOSE_THOUGHT)[2].strip()
@@ -65,7 +65,7 @@ def leaves_thought_open(answer: bytes) -> bool:
 
 def leaves_fence_open(answer: bytes) -> bool:
     """Fences are often written loosely, so both a count of them and a reading by lines have to say so."""
-    if _TICK not in answer or len(_BACKTICKS.findall(answer)) % 2 == 0:
+    if len(_BACKTICKS.findall(answer)) % 2 == 0:
         return False
     open_fence = b""
     for line in answer.splitlines():
@@ -81,8 +81,6 @@ def leaves_fence_open(answer: bytes) -> bool:
 
 def has_loop(answer: bytes) -> bool:
     """Code, tables and rules repeat themselves by right, so they count only if the answer never gets out of them."""
-    if len(answer) < SHORTEST_LOOP:
-        return False
     for start, end, period in repeats_in(answer):
         twice = answer[start : start + 2 * period]
         runs_to_the_end = len(TAG.sub(b"", answer[end:]).strip()) <= period and b"```" not in answer[end:]
@@ -151,6 +149,8 @@ class Entry(NamedTuple):
     is_serious: bool = False  # whether training on such samples teaches the model something wrong
     preference_fix: str | None = None  # for --task dpo and kto, where `fix` would be wrong
     in_answer: Callable[[bytes], bool] | None = None  # a test of each trained answer
+    shortest: int = 0  # bytes; the test is spared for a shorter answer,
+    marks: tuple[bytes, ...] = ()  # and for one that has none of these
     # "whole" leaves out plain text, which may be cut anywhere, and "last" also the answers that do not end a turn.
     among: Literal["all", "whole", "last"] = "all"
     in_sample: Callable[[Any, Any], Any] | None = None  # a test of arrays: the samples' tokens and trained tokens
@@ -237,6 +237,7 @@ WARNINGS = {name: warning.entry for name, warning in Warn.__members__.items()} |
         is_serious=True,
         preference_fix=IF_PREFERRED,
         in_answer=has_loop,
+        shortest=SHORTEST_LOOP,
     ),
     "unclosed": Entry(
         "A trained answer leaves a thought or a code fence open, as an answer that was cut off does.",
@@ -244,6 +245,7 @@ WARNINGS = {name: warning.entry for name, warning in Warn.__members__.items()} |
         is_serious=True,
         preference_fix=IF_PREFERRED,
         in_answer=lambda answer: leaves_thought_open(answer) or leaves_fence_open(answer),
+        marks=(OPEN_THOUGHT, b"```"),
         among="whole",
     ),
     "low_loss": Entry(

@@ -16,8 +16,8 @@ from packer.errors import plural
 from packer.model import Json
 from packer.options import Check, Gates
 from packer.plan.advice import advice
-from packer.plan.balance import read_samples
 from packer.plan.measures import Limits, figures_of
+from packer.plan.reading import read_samples
 from packer.store.shards import ShardsFolder
 from packer.store.stops import model_needs
 from packer.store.tokens import REJECTED, TokensFolder

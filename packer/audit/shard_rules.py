@@ -13,7 +13,7 @@ from packer.audit.samples import samples_together
 from packer.audit.token_rules import Failures, Lists, Samples, check_unlisted_files, digests, field_digests, require
 from packer.model import NO_LOSS, Plan
 from packer.store.manifest import MANIFEST
-from packer.store.shards import ShardsFolder, shard_name
+from packer.store.shards import ShardsFolder, own_column, shard_name
 from packer.store.tokens import TokensFolder
 
 # The flag that allows each reason for dropping a sample.
@@ -35,6 +35,7 @@ class _Rows(NamedTuple):
     sizes: np.ndarray  # in samples
     lengths: np.ndarray  # in tokens
     step_trained: np.ndarray  # the trained tokens that it states for its step
+    step_weights: np.ndarray  # and the weight
 
     def within(self, epoch: _Epoch) -> tuple[np.ndarray, np.ndarray]:
         """The samples of this epoch, and the step of each."""
@@ -53,6 +54,8 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, f
     check_unlisted_files(shards.path, shards.manifest, failures)
     if failures:
         return None
+    if shards.manifest["format_version"] < 3:
+        del samples.digests[own_column("sources", tokens.kept)]
     ranks = _read_ranks(shards, samples, failures)
     if failures:
         return None
@@ -74,9 +77,11 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, f
         return None
     steps = ranks[0].steps - shards.first_step
     with failures.watching(manifest, "trained_tokens"):
-        counts = sum(np.bincount(steps.repeat(rows.sizes), samples.trained[rows.samples]) for rows in ranks)
-        is_right = all(np.array_equal(rows.step_trained, np.take(counts, steps)) for rows in ranks)
-        require(is_right, "its shards miscount a step's trained tokens.")
+        require(shards.is_weighted == tokens.is_weighted, "is wrong about whether the samples have weights.")
+        trained, weights = _of_steps(ranks, samples.trained), _of_steps(ranks, samples.weights)
+        for rows in ranks:
+            require(np.array_equal(rows.step_trained, trained), "its shards miscount a step's trained tokens.")
+            require(np.allclose(rows.step_weights, weights, 1e-9, 0), "its shards misstate a step's weight.")
         # The rows before the first step are gone, but what they trained is on record twice.
         require(
             samples.trained[epochs[0].trained_before].sum() == shards.resumed["trained_tokens"],
@@ -113,7 +118,7 @@ def _require_steps(steps: np.ndarray, of_first_shard: np.ndarray, first: int) ->
 
 
 def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) -> _Rows:
-    """Raises unless every row holds the ids, labels, lengths and kept fields of the samples that it names."""
+    """Raises unless every row holds the ids, labels, weights, lengths and fields of the samples that it names."""
     rows, pad_to = Lists(batch.column("sample_ids")), shards.settings["pad_to"]
     named = rows.values
     require(rows.sizes.min() > 0, "has an empty row.")
@@ -124,31 +129,38 @@ def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) ->
     starts, row_lengths = ends - padding - lengths, np.add.reduceat(lengths + padding, rows.offsets[:-1])
     in_padding = np.arange(padding.sum()) + (ends - padding.cumsum()).repeat(padding)
 
-    def values_of(name: str, sizes: np.ndarray) -> np.ndarray:
+    def values_of(name: str, sizes: np.ndarray, dtype: type = np.int32) -> np.ndarray:
         column = Lists(batch.column(name))
-        _require_match(name, np.array_equal(column.sizes, sizes) and column.values.dtype == np.int32)
+        _require_match(name, np.array_equal(column.sizes, sizes) and column.values.dtype == dtype)
         return column.values
 
-    fillers = {"input_ids": shards.manifest["pad_id"], "labels": NO_LOSS}
+    # The columns with a value for each token, and what their padding holds.
+    fillers: dict[str, np.number] = {"input_ids": np.int32(shards.manifest["pad_id"]), "labels": np.int32(NO_LOSS)}
+    fillers[own_column("loss_weights", shards.kept)] = np.float32(0)
     for name, expected in samples.digests.items():
         if name in fillers:
-            values = values_of(name, row_lengths)
+            values = values_of(name, row_lengths, type(fillers[name]))
             _require_match(name, (values[in_padding] == fillers[name]).all())
             found = digests(values, starts, lengths)
         else:
             _require_match(name, np.array_equal(np.diff(np.from_dlpack(batch.column(name).offsets)), rows.sizes))
-            found = field_digests(batch.column(name).flatten())
+            found = field_digests(batch.column(name).flatten().to_pylist())
         _require_match(name, np.array_equal(found, expected[named]))
     _require_match("seq_lengths", np.array_equal(values_of("seq_lengths", rows.sizes), lengths + padding))
     if pad_to > 1:
         _require_match("true_lengths", np.array_equal(values_of("true_lengths", rows.sizes), lengths))
-    return _Rows(
-        named, np.from_dlpack(batch.column("step")), rows.sizes, row_lengths, shards.step_trained_tokens(batch)
-    )
+    steps = np.from_dlpack(batch.column("step"))
+    return _Rows(named, steps, rows.sizes, row_lengths, shards.step_trained_tokens(batch), shards.step_weights(batch))
 
 
 def _require_match(column: str, matches: object) -> None:
     require(matches, f"its {column} do not match the samples in tokens/.")
+
+
+def _of_steps(ranks: list[_Rows], values: np.ndarray) -> np.ndarray:
+    """For each row of a shard, the sum of the values of the samples in its step, on all ranks."""
+    steps = ranks[0].steps - ranks[0].steps[0]
+    return np.sum([np.bincount(steps.repeat(rows.sizes), values[rows.samples]) for rows in ranks], axis=0)[steps]
 
 
 def _epochs_of(shards: ShardsFolder, steps: np.ndarray, count: int) -> list[_Epoch]:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,12 @@ from packer.audit.samples import record_ends
 from packer.errors import PackerError
 from packer.model import NO_LOSS, Json
 from packer.store.manifest import MANIFEST
+from packer.store.shards import own_column
 from packer.store.tokens import LEFT_OUT, REJECTED, TokensFolder
 
 
 class Lists:
-    """A column with a list of whole numbers, or of pairs of them, in each line."""
+    """A column with a list of numbers, or of pairs of them, in each line."""
 
     def __init__(self, column: pa.ListArray) -> None:
         require(column.null_count == 0, "has a list that is null.")
@@ -27,7 +28,7 @@ class Lists:
             values = np.from_dlpack(column.values.values).reshape(-1, 2)
         else:
             values = np.from_dlpack(column.values)
-        self.values = values[offsets[0] : offsets[-1]]
+        self.values: np.ndarray = values[offsets[0] : offsets[-1]]
         self.offsets = offsets - offsets[0]
         self.sizes = np.diff(offsets)
 
@@ -41,9 +42,9 @@ def digests(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.nda
     return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)
 
 
-def field_digests(values: pa.Array) -> np.ndarray:
+def field_digests(values: list) -> np.ndarray:
     """A hash of each value, of whatever type. Unlike in Arrow, NaN equals itself."""
-    return np.array([xxhash.xxh3_64_intdigest(repr(value).encode()) for value in values.to_pylist()], np.uint64)
+    return np.array([xxhash.xxh3_64_intdigest(repr(value).encode()) for value in values], np.uint64)
 
 
 class Failures(list[Json]):
@@ -80,13 +81,14 @@ class Samples(NamedTuple):
 
     lengths: np.ndarray
     trained: np.ndarray  # tokens
+    weights: np.ndarray  # the sum of its tokens' weights
     digests: dict[str, np.ndarray]  # by the shard's column
 
     @classmethod
     def joined(cls, parts: list["Samples"]) -> "Samples":
-        lengths, trained, digests = zip(*parts, strict=True)
+        lengths, trained, weights, digests = zip(*parts, strict=True)
         by_column = {name: np.concatenate([its[name] for its in digests]) for name in digests[0]}
-        return cls(np.concatenate(lengths, dtype=np.int64), np.concatenate(trained, dtype=np.int64), by_column)
+        return cls(np.concatenate(lengths), np.concatenate(trained), np.concatenate(weights), by_column)
 
 
 class Recount(NamedTuple):
@@ -114,7 +116,7 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
     for index, file in enumerate(tokens.files):
         with failures.watching(tokens.path / file["name"], "samples"):
             batch = tokens.batch(index)
-            by_file.append(_true_samples(batch, tokens))
+            by_file.append(_true_samples(batch, file, tokens))
             if not file.get("copy"):
                 is_one_each = counts["samples"] == counts["kept"]
                 kept += batch.num_rows if is_one_each else int(record_ends(batch, tokens.task).sum())
@@ -138,19 +140,44 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
     return Recount(Samples.joined(by_file), kept + rejected + held_out, rejected - left_out)
 
 
-def _true_samples(batch: pa.RecordBatch, tokens: TokensFolder) -> Samples:
+def _true_samples(batch: pa.RecordBatch, file: Json, tokens: TokensFolder) -> Samples:
     ids, spans = Lists(batch.column("input_ids")), Lists(batch.column("no_loss_spans"))
     require(ids.sizes.max() <= tokens.manifest["settings"]["max_length"], "holds a sample longer than --max-length.")
     firsts, has_loss = ids.offsets[:-1], ~_in_spans(ids, spans)
     has_loss[firsts] = False  # nothing predicts a sample's first token
-    trained = np.add.reduceat(has_loss, firsts, dtype=np.int32)
+    trained = np.add.reduceat(has_loss, firsts, dtype=np.int32).astype(np.int64)
     require(ids.sizes.min() > 0 and trained.min() > 0, "holds a sample with no trained token.")
     by_column = {
         "input_ids": digests(ids.values, firsts, ids.sizes),
         "labels": digests(np.where(has_loss, ids.values, NO_LOSS), firsts, ids.sizes),
-        **{name: field_digests(batch.column(name)) for name in tokens.kept},
+        **{name: field_digests(batch.column(name).to_pylist()) for name in tokens.kept},
+        own_column("sources", tokens.kept): _source_digests(batch, file),
     }
-    return Samples(ids.sizes, trained, by_column)
+    sums = trained
+    if tokens.is_weighted:
+        weights = _weights(batch, ids) * has_loss
+        by_column[own_column("loss_weights", tokens.kept)] = digests(weights, firsts, ids.sizes)
+        sums = np.add.reduceat(weights, firsts, dtype=np.float64)
+    elif "span_weights" in batch.schema.names:
+        require(not Lists(batch.column("span_weights")).sizes.any(), "holds weights that packer does not see.")
+    return Samples(ids.sizes.astype(np.int64), trained, sums, by_column)
+
+
+def _source_digests(batch: pa.RecordBatch, file: Json) -> np.ndarray:
+    """Of the recipe's source, or outside a build of the name of the data file."""
+    paths = batch.column("source").dictionary_encode()
+    names = [file.get("source") or PurePath(path).name for path in paths.dictionary.to_pylist()]
+    return field_digests(names)[np.from_dlpack(paths.indices).astype(np.intp)]
+
+
+def _weights(batch: pa.RecordBatch, ids: Lists) -> np.ndarray:
+    """Of each token, if it has loss."""
+    spans, given = Lists(batch.column("weighted_spans")), Lists(batch.column("span_weights"))
+    are_sound = np.array_equal(spans.sizes, given.sizes) and (np.isfinite(given.values) & (given.values > 0)).all()
+    require(are_sound, "does not have a weight above 0 for each weighted span.")
+    weights, is_weighted = np.ones(len(ids.values), np.float32), _in_spans(ids, spans)
+    weights[is_weighted] = given.values.repeat(np.diff(spans.values).ravel())
+    return weights
 
 
 def _in_spans(ids: Lists, spans: Lists) -> np.ndarray:

@@ -165,9 +165,8 @@ class TestQuestions:
 
     def held_in(self, spans: Spans) -> np.ndarray:
         """As `held_by`, for the user messages of some samples."""
-        is_asking = np.isin(spans.roles, (Role.user, Role.unknown)).tolist()
-        texts = [text if asks else b"" for text, asks in zip(spans.texts, is_asking, strict=True)]
-        return self.held_by(words_of(texts), spans.samples, len(spans.batch))
+        is_asking = np.isin(spans.roles, (Role.user, Role.unknown))
+        return self.held_by(words_of(spans.texts(is_asking)), spans.samples[is_asking], len(spans.batch))
 
     def held_by(self, words: Words, samples: np.ndarray, count: int) -> np.ndarray:
         """For each of `count` samples, the position of the question that it holds the most of, or -1.

@@ -187,9 +187,11 @@ def asked_in(spans: Spans) -> tuple[Asked, Clauses]:
     So a question is also known when an instruction stands on a line beside it, or when a text with no roles
     goes on after it or was cut.
     """
-    texts = [(span, *text) for span in _asking(spans) for text in _texts_of(spans, span)]
+    asking, has_role = _asking(spans), (spans.roles == Role.user).tolist()
+    said = zip(asking.tolist(), spans.texts(asking), strict=True)
+    texts = [(span, *text) for span, whole in said for text in _texts_of(whole, has_role[span])]
     all_words = words_of([text for _, text, _ in texts]).by_owner(len(texts))
-    samples, has_role, trained = spans.samples.tolist(), (spans.roles == Role.user).tolist(), spans.trained.tolist()
+    samples, trained = spans.samples.tolist(), spans.trained.tolist()
     hashes, is_short, counts = [], [], [0] * len(spans.batch)
     prompts: dict[int, bytes] = {}  # by hash; the clauses of plain texts would take too much memory
     for (span, text, is_line), words in zip(texts, all_words, strict=True):
@@ -214,18 +216,15 @@ def _clauses_of(prompts: dict[int, bytes]) -> Clauses:
     return Clauses(np.add.reduceat(words.hashes, starts), messages[words.owners[starts]])
 
 
-def _asking(spans: Spans) -> list[int]:
+def _asking(spans: Spans) -> np.ndarray:
     """With no roles, what has no loss is a prompt. A sample that starts with loss may hold one too."""
     is_first = np.diff(spans.samples, prepend=-1) != 0
-    return np.flatnonzero(
-        (spans.roles == Role.user) | ((spans.roles == Role.unknown) & (is_first | ~spans.trained))
-    ).tolist()
+    return np.flatnonzero((spans.roles == Role.user) | ((spans.roles == Role.unknown) & (is_first | ~spans.trained)))
 
 
-def _texts_of(spans: Spans, span: int) -> Iterator[tuple[bytes, bool]]:
+def _texts_of(text: bytes, has_role: bool) -> Iterator[tuple[bytes, bool]]:
     """Each message, and then its first, its last and its longest line. All lines would join too many records."""
-    text = spans.texts[span]
-    is_one = spans.roles[span] == Role.user and SPECIAL not in text.strip()  # a prompt may be in the model's markup
+    is_one = has_role and SPECIAL not in text.strip()  # a prompt may be in the model's markup
     for message in [text] if is_one else _messages_in(text):
         yield message, False
         if len(lines := message.strip().split(b"\n")) > 1:

@@ -58,7 +58,7 @@ def drop_without_the_flag(out):
         row = rows[0]
         size = row["seq_lengths"].pop()
         del row["input_ids"][-size:], row["labels"][-size:]
-        number = row["sample_ids"].pop()
+        number, _ = row["sample_ids"].pop(), row["sources"].pop()
         edit_manifest(out / "shards", lambda m: m["dropped"].update(last=[number]))
 
     rewrite(out / SHARD, forget)
@@ -156,6 +156,7 @@ WRONG_WRITERS = {
     "a trained first token": (*with_column("labels", lambda labels: [7, *labels[1:]]), "rows"),
     "swapped lengths": (*with_column("seq_lengths", lambda lengths: lengths[::-1]), "rows"),
     "swapped fields": (*with_column("reward", lambda rewards: rewards[::-1]), "rows"),
+    "another source": (*with_column("sources", lambda names: ["other", *names[1:]]), "rows"),
     "misplaced row ends": (arrays, "sums_of", lambda real, *arguments: real(*arguments)[::-1], "rows"),
     "one trained token too many": (tokens, "trained_counts", lambda real, batch: real(batch) + 1, "trained_tokens"),
     "counts of other steps": (measures, "step_loads", lambda real, *both: real(*both)[::-1], "trained_tokens"),
@@ -177,6 +178,33 @@ def test_a_fault_in_any_piece_of_the_writer_fails_the_check(name, tmp_path, monk
     packer.balance(out, dp=2, batch_size=4, group_by="prompt")
     failures = packer.check(out)["failures"]  # the search for warnings may stumble on the piece too
     assert {failure["rule"] for failure in failures if "/shards" in failure["file"]} == {rule}
+
+
+def weigh_the_last_tokens(rows):
+    for row in rows:
+        row.update(weighted_spans=[[len(row["input_ids"]) - 2, len(row["input_ids"])]], span_weights=[0.5])
+
+
+def set_last(column, value):
+    return lambda rows: rows[0].update({column: [*rows[0][column][:-1], value]})
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        (lambda rows: rows[0]["loss_weights"].sort(), "rows"),
+        (lambda rows: rows[0].update(step_weight=rows[0]["step_weight"] + 0.5), "trained_tokens"),
+        *((set_last(column, 1), "rows") for column in ("input_ids", "labels", "loss_weights", "true_lengths")),
+    ],
+)
+def test_wrong_weights_or_padding_fail_the_check(change, rule, tmp_path):
+    out = tmp_path / "packed"
+    tokenized(tmp_path, [rollout(6 + n % 2) for n in range(8)])
+    rewrite(out / "tokens/00000000.arrow", weigh_the_last_tokens)
+    packer.balance(out, dp=2, batch_size=2, pad_to=4)
+    assert packer.check(out)["ok"]
+    rewrite(out / SHARD, change)
+    assert packer.check(out)["failures"][0]["rule"] == rule
 
 
 def test_intact_but_uneven_shards_fail_with_no_flags(tmp_path):

@@ -132,6 +132,7 @@ def test_check_fails_true_rows_that_part_or_turn_a_pair(orders, pairs):
             row["labels"] = [label for sample in members for label in labels_of(sample)]
             row["seq_lengths"] = [len(sample["input_ids"]) for sample in members]
             row.update({name: [sample[name] for sample in members] for name in ("id", "chosen")})
+            row["sources"] = row["sources"][:1] * len(members)
 
     rewrite(pairs / SHARD, deal_anew)
     assert "pairs" in [failure["rule"] for failure in packer.check(pairs, **ANY_PLAN)["failures"]]

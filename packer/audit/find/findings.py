@@ -114,7 +114,7 @@ class Features(NamedTuple):
         batch, not_asked = spans.batch, np.zeros((len(spans.batch), 0), bool)
         signatures = bands = not_asked
         if signed:
-            hashes, owners = words_of(spans.texts)
+            hashes, owners = words_of(spans.texts())
             signatures, bands = near.sign(Words(hashes, spans.samples[owners]).grams(near.GRAM), len(batch))
         places = zip(batch.column("source").to_pylist(), view(batch.column("line")).tolist(), strict=True)
         records = [xxhash.xxh3_64_intdigest(source.encode(), line) for source, line in places]
@@ -194,21 +194,24 @@ def _warnings_in(spans: Spans) -> np.ndarray:
     """A sample has a warning if tokenize stored it, or if the warning's own test finds it."""
     batch, answers = spans.batch, _answers_in(spans)
     sizes = sizes_of(batch.column("input_ids")).astype(np.int64), trained_counts(batch)
-    found = {}
+    stored, found = view(batch.column("notes")), {}
     for name in OF_ONE_SAMPLE:
         entry = WARNINGS[name]
-        found[name] = view(batch.column("notes")) & Warn.__members__.get(name, 0) != 0
+        found[name] = stored & Warn.__members__.get(name, 0) != 0
         if entry.in_sample:
             found[name] |= entry.in_sample(*sizes)
         if entry.in_answer:
-            failing = [span for span in answers[entry.among] if entry.in_answer(spans.texts[span])]
-            found[name][spans.samples[failing]] = True
+            tested = answers[entry.among] & (np.diff(spans.edges) >= entry.shortest)
+            if entry.marks:
+                tested &= spans.may_hold(entry.marks)
+            fails = np.fromiter(map(entry.in_answer, spans.texts(tested)), bool)
+            found[name][spans.samples[tested][fails]] = True
     found["repetition"] &= ~found["unknown_ids"]  # such ids are all spelled alike
     return np.stack(list(found.values()), axis=1)
 
 
-def _answers_in(spans: Spans) -> dict[str, list[int]]:
-    """The trained answers, for each choice of `Entry.among`."""
+def _answers_in(spans: Spans) -> dict[str, np.ndarray]:
+    """For each choice of `Entry.among`, whether each span is such a trained answer."""
     roles, samples = spans.roles, spans.samples
     is_answer = spans.trained & np.isin(roles, (Role.assistant, Role.unknown))
     # A sample that is one span with no role is plain text, which may have been cut anywhere.
@@ -217,5 +220,4 @@ def _answers_in(spans: Spans) -> dict[str, list[int]]:
     turn_goes_on = np.append(np.isin(roles[1:], (Role.assistant, Role.tool)) & (samples[1:] == samples[:-1]), False)
     # With no roles, several trained spans may be the parts of one answer.
     may_be_a_part = (roles == Role.unknown) & (np.bincount(samples, spans.trained)[samples] > 1)
-    kinds = {"all": is_answer, "whole": is_whole, "last": is_whole & ~turn_goes_on & ~may_be_a_part}
-    return {kind: np.flatnonzero(wanted).tolist() for kind, wanted in kinds.items()}
+    return {"all": is_answer, "whole": is_whole, "last": is_whole & ~turn_goes_on & ~may_be_a_part}

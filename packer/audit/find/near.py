@@ -186,7 +186,7 @@ def _read(stored: Stored, samples: np.ndarray) -> Iterator[tuple[np.ndarray, Wor
     ]
     (batch,) = pa.Table.from_batches(taken).combine_chunks().to_batches()
     for spans in spans_in(batch, stored.vocabulary):
-        hashes, owners = words_of(spans.texts)
+        hashes, owners = words_of(spans.texts())
         is_answer = spans.trained & (spans.roles != Role.user)
         yield samples[: len(spans.batch)], Words(hashes, spans.samples[owners]), is_answer[owners]
         samples = samples[len(spans.batch) :]

@@ -26,7 +26,7 @@ from packer.store.tokenizer import Vocabulary, spelled_end_to_end
 from packer.store.tokens import batch_labels
 from packer.warning_table import CLOSE_THOUGHT, OPEN_THOUGHT, TAG
 
-TOKENS_AT_ONCE = 100_000  # so that the arrays stay in the processor's cache
+TOKENS_AT_ONCE = 300_000  # so that the arrays stay in the processor's cache; 100,000 take a quarter longer
 SPECIAL = b"\f"  # how a special token is spelled: as white space that texts hardly use
 _THOUGHT_TOKEN = re.compile(r"[<\[](/?)[^\s<>\[\]/]*(?:think|thought|reason)[^\s<>\[\]/]*[>\]]", re.IGNORECASE)
 
@@ -49,11 +49,25 @@ class Spans(NamedTuple):
 
     batch: pa.RecordBatch
     labels: np.ndarray  # of its samples, end to end
+    text: bytes  # UTF-8, of all spans end to end; a tool's result is left out, since nothing reads it
+    edges: np.ndarray  # of the spans in the text
     # The rest has an entry for each span.
-    texts: list[bytes]  # UTF-8; empty for a tool's result, which nothing reads
     samples: np.ndarray  # the row of the batch
     roles: np.ndarray
     trained: np.ndarray  # whether any of its tokens has loss
+
+    def texts(self, which: np.ndarray | slice = slice(None)) -> list[bytes]:
+        text, bounds = self.text, zip(self.edges[:-1][which].tolist(), self.edges[1:][which].tolist(), strict=True)
+        return [text[start:end] for start, end in bounds]
+
+    def may_hold(self, marks: tuple[bytes, ...]) -> np.ndarray:
+        """False for a span that holds none of these. One search of the whole text is far faster than one of each."""
+        found = np.zeros(len(self.roles), bool)
+        for mark in marks:
+            # Both ends count, since a match across two spans may hide one that starts within it.
+            places = np.array([match.span() for match in re.finditer(re.escape(mark), self.text)], np.int64)
+            found[np.searchsorted(self.edges, places.reshape(-1, 2) - [0, 1], "right") - 1] = True
+        return found
 
 
 def spans_in(batch: pa.RecordBatch, vocabulary: Vocabulary, questions: bool = True) -> Iterator[Spans]:
@@ -75,19 +89,20 @@ def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary, to_spell: list[Role
     stored_roles = flat(batch.column("roles"))
     # An answer is one span here, since a thought may be left open and a loop may run on into the reply.
     is_answer = np.isin(stored_roles, ANSWER_ROLES)
-    goes_on = is_answer & np.append(is_answer[1:], False) & ~np.isin(role_ends, sample_starts)
+    goes_on = is_answer & np.append(is_answer[1:], False)
+    goes_on[sizes_of(batch.column("roles")).cumsum() - 1] = False
     role_ends, stored_roles = role_ends[~goes_on], np.where(is_answer, Role.assistant, stored_roles)[~goes_on]
     labels = batch_labels(batch)
     has_loss = labels != NO_LOSS
 
-    ends = role_ends
+    ends, roles = role_ends, stored_roles
     if (stored_roles == Role.unknown).any():
         changes = np.flatnonzero(has_loss[1:] != has_loss[:-1]) + 1
         changes = changes[stored_roles[np.searchsorted(role_ends, changes, "right")] == Role.unknown]
         after_first_tokens = sample_starts + 1  # a first token never has loss, so a change there says nothing
         ends = np.union1d(role_ends, np.setdiff1d(changes, after_first_tokens))
+        roles = stored_roles[np.searchsorted(role_ends, np.append(0, ends[:-1]), "right")]
     starts = np.append(0, ends[:-1])
-    roles = stored_roles[np.searchsorted(role_ends, starts, "right")]
     trained = np.logical_or.reduceat(has_loss, starts)
 
     is_spelled = np.isin(roles, to_spell)
@@ -96,9 +111,8 @@ def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary, to_spell: list[Role
 
     said = (roles != Role.markup) & (roles != Role.system)
     edges = byte_at[offsets_of(((ends - starts) * is_spelled)[said])]
-    texts = [text[start:end] for start, end in pairwise(edges.tolist())]
     samples = np.searchsorted(sample_starts, starts[said], "right") - 1
-    return Spans(batch, labels, texts, samples, roles[said], trained[said])
+    return Spans(batch, labels, text, edges, samples, roles[said], trained[said])
 
 
 @lru_cache(2)
