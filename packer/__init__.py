@@ -60,6 +60,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "trainers":
+        return import_module("packer.trainers")
     if name not in _HOMES:
         raise AttributeError(f"module 'packer' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -108,9 +108,10 @@ def _in_order(
         if not in_flight:
             return
         with _calling_the_pool():
-            is_done = futures.wait([in_flight[0]], POLL_SECONDS).done
-            results = [in_flight.popleft().result()] if is_done else []
-        yield from results
+            if not futures.wait([in_flight[0]], POLL_SECONDS).done:
+                continue
+            result = in_flight.popleft().result()
+        yield result
 
 
 @contextmanager

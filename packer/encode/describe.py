@@ -37,20 +37,6 @@ class Additions(NamedTuple):
     eos: str | None
 
 
-class Model(msgspec.Struct):
-    type: str = ""
-    byte_fallback: bool = False
-
-
-class Pipeline(msgspec.Struct):
-    """A tokenizer.json without its vocabulary, which takes long to read."""
-
-    model: Model = msgspec.field(default_factory=Model)
-    normalizer: Json | None = None
-    pre_tokenizer: Json | None = None
-    added_tokens: list[Json] = []
-
-
 def describe(name: str, trust_remote_code: bool, additions: Additions | None, folder: Path) -> None:
     tokenizer = load_with_transformers(name, trust_remote_code)
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -68,7 +54,7 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
         _add_to(tokenizer, additions)
     if has_offsets or additions:
         tokenizer.save_pretrained(folder, save_jinja_files=False)
-    pipeline = _compacted(folder / "tokenizer.json") if has_offsets else Pipeline()
+    pipeline = _compacted(folder / "tokenizer.json") if has_offsets else {}
 
     added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -88,14 +74,14 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
         hidden_size=_first_number(config, "hidden_size", "n_embd", "d_model"),
         has_offsets=has_offsets,
         fast_refusal=_fast_refusal(pipeline) if has_offsets else "the tokenizer is written in Python",
-        composes=any(step["type"] == "NFC" for step in _steps(pipeline.normalizer)),
+        composes=any(step["type"] == "NFC" for step in _steps(pipeline.get("normalizer"))),
         stops_generation=[added[number] for number in stop_ids if number in added]
         + _listed(generation, "stop_strings"),
         context_length=_context_length(config, tokenizer.model_max_length),
         new_tokens=additions.tokens if additions else [],
         embedding_size=max(*ids.values(), *added) + 1,
-        is_sentencepiece=pipeline.model.byte_fallback,
-        cuts_before=_cuts_before(pipeline.added_tokens),
+        is_sentencepiece=has_offsets and bool(pipeline["model"].get("byte_fallback")),
+        cuts_before=_cuts_before(pipeline.get("added_tokens", [])),
     )
     (folder / FACTS).write_text(json.dumps(asdict(facts)))
     if isinstance(config.get("model_type"), str):
@@ -103,11 +89,11 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
         (folder / ARCHITECTURE).write_text(json.dumps(architecture._asdict()))
 
 
-def _compacted(path: Path) -> Pipeline:
+def _compacted(path: Path) -> Json:
     """Take out the indentation, which is over half of what every worker would have to read."""
     source = msgspec.json.format(path.read_bytes(), indent=-1)
     path.write_bytes(source)
-    return msgspec.json.decode(source, type=Pipeline)
+    return msgspec.json.decode(source)
 
 
 def _add_to(tokenizer: Any, additions: Additions) -> None:
@@ -157,11 +143,11 @@ def _cuts_before(added: list[Json]) -> list[str]:
     ]
 
 
-def _fast_refusal(pipeline: Pipeline) -> str | None:
-    if pipeline.model.type != "BPE":
-        return f"the tokenizer is a {pipeline.model.type} model"
+def _fast_refusal(pipeline: Json) -> str | None:
+    if (kind := pipeline["model"]["type"]) != "BPE":
+        return f"the tokenizer is a {kind} model"
     adds = False
-    for step in (*_steps(pipeline.normalizer), *_steps(pipeline.pre_tokenizer)):
+    for step in (*_steps(pipeline["normalizer"]), *_steps(pipeline["pre_tokenizer"])):
         replaces_text = step["type"] == "Replace" and (step["pattern"], step["content"]) != ({"String": " "}, "▁")
         removes_text = step.get("behavior") == "Removed" and not step.get("invert")
         if step["type"] not in KEEPING or replaces_text or removes_text:
@@ -169,7 +155,7 @@ def _fast_refusal(pipeline: Pipeline) -> str | None:
         adds |= step["type"] == "Prepend" or step.get("add_prefix_space", False)
         adds |= step.get("prepend_scheme", "never") != "never"
     # A sum shows that characters were added or dropped, but not both.
-    if adds and any(token["lstrip"] or token["rstrip"] for token in pipeline.added_tokens):
+    if adds and any(token["lstrip"] or token["rstrip"] for token in pipeline["added_tokens"]):
         return "the tokenizer both adds and strips spaces"
     return None
 

@@ -7,8 +7,6 @@ to version, and the class may replace the file's steps, as it does for SmolLM2.
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from packer.encode.hub import model_json
@@ -21,9 +19,12 @@ MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 def load_with_transformers(name: str, trust_remote_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that torch is missing
+    # With USE_TORCH=0, transformers 4 takes torch for missing. Version 5 does so only if it cannot find it.
+    hides_torch = os.environ.get("USE_TORCH") == "0" and "torch" not in sys.modules
+    if hides_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        with _heeding_use_torch():
-            tokenizer = _from_pretrained(name, trust_remote_code)
+        tokenizer = _from_pretrained(name, trust_remote_code)
         # From a folder with a config and no vocabulary, transformers builds a tokenizer that drops all text.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
             raise ValueError("it has no vocabulary")
@@ -36,20 +37,10 @@ def load_with_transformers(name: str, trust_remote_code: bool) -> Any:
             f"--tokenizer {name}: cannot be loaded ({str(error).strip().partition(chr(10))[0]}).",
             "Name a model on the hub, or a folder that `save_pretrained` wrote.",
         ) from None
-    return tokenizer
-
-
-@contextmanager
-def _heeding_use_torch() -> Iterator[None]:
-    """With USE_TORCH=0, transformers 4 takes torch for missing. Version 5 does so only if it cannot find it."""
-    hides = os.environ.get("USE_TORCH") == "0" and "torch" not in sys.modules
-    if hides:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
     finally:
-        if hides:
+        if hides_torch:
             del sys.modules["torch"]
+    return tokenizer
 
 
 def _from_pretrained(name: str, trust_remote_code: bool) -> Any:

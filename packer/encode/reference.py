@@ -56,9 +56,8 @@ class Reference:
         )
 
     def ids(self, text: str) -> list[int]:
-        if not self.vocabulary.facts.has_offsets:
-            return self.tokenizer.encode(text, add_special_tokens=False)
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        encoded = self.tokenizer.encode(text, add_special_tokens=False)
+        return encoded.ids if self.vocabulary.facts.has_offsets else encoded
 
     def parts(self, text: str) -> Iterator[str]:
         """A long text, cut after words at which the tokens around the cut stay the same."""
