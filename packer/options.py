@@ -24,7 +24,7 @@ SpecialText = Literal["text", "token"]
 Strip = Literal["reasoning", "tools"]
 Cost = Literal["tokens", "flops"]
 Method = Literal["best", "kk", "lpt"]
-Target = Literal["trl", "trl-reward", "hf", "megatron", "datasets", "jsonl"]
+Target = Literal["trl", "trl-reward", "hf", "megatron", "axolotl", "llamafactory", "datasets", "jsonl"]
 
 # For each reason under `dropped` in a plan, the flag that allowed it.
 WHY_IN_NO_SHARD = {"last": "--drop-last", "incomplete_group": "--drop-incomplete"}
@@ -466,7 +466,9 @@ class Export(OnFolder):
 
     to: Target = option(REQUIRED, None, "The trainer or format to write for.")
     out: Place = option(
-        REQUIRED, "PATH|URL", "Where to write: a folder for datasets and jsonl, and a Parquet file for the others."
+        REQUIRED,
+        "PATH|URL",
+        "Where to write: a folder for a build, llamafactory, datasets or jsonl, and else a Parquet file.",
     )
     proved_apart: bool = option(
         False, None, "Write packed rows for any model: you have tested that it keeps samples apart."

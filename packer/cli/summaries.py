@@ -142,8 +142,9 @@ def print_export(result: dict[str, Any]) -> None:
     say(f"Wrote {plural(result['rows'], 'row')} to {result['out']}")
     for owner, settings in result["settings"].items():
         say(f"\n{owner}:")
+        reads_yaml = owner in ("axolotl", "LLaMA-Factory")
         for name, value in settings.items():
-            say(f"  {name}: {json.dumps(value)}" if result["to"] == "datasets" else f"  {name}={value!r},")
+            say(f"  {name}: {json.dumps(value)}" if reads_yaml else f"  {name}={value!r},")
     say("\n" + "\n".join(result["advice"]))
 
 

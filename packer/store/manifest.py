@@ -25,7 +25,8 @@ from packer.store.upgrade import upgraded
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 PARTS = ("train", "validation")  # the output folders that a build publishes at once
-WITHOUT_KEPT = "without-kept"  # the one folder that an export may have inside it
+WITHOUT_KEPT = "without-kept"
+EXPORT_FOLDERS = (*PARTS, WITHOUT_KEPT, *(f"{WITHOUT_KEPT}/{part}" for part in PARTS))  # all that an export may hold
 # Those that decide which bytes a record becomes.
 LIBRARIES = {
     *("fastokens", "gigatoken", "sentencepiece", "tiktoken", "tokenizers", "transformers"),
@@ -101,9 +102,10 @@ def read_manifest(folder: Path, sealed: bool = True) -> Json:
         if manifest.pop("seal") != fingerprint(manifest) and sealed:
             raise ValueError("it was edited")
         checksums = {file["name"]: file["checksum"] for file in manifest["files"]}
-        inner = f"{WITHOUT_KEPT}/" if manifest["kind"] == "export" else ""
-        if not all(isinstance(name, str) and is_plain_name(name.removeprefix(inner)) for name in checksums):
-            raise ValueError("it lists a file outside its folder")
+        for name in checksums:
+            inner, _, last = name.rpartition("/")
+            if not is_plain_name(last if manifest["kind"] == "export" and inner in EXPORT_FOLDERS else name):
+                raise ValueError("it lists a file outside its folder")
         if not all(checksums.values()):
             raise ValueError("it lists a file with no checksum")
         if manifest["format_version"] < FORMAT_VERSION:
@@ -178,10 +180,11 @@ def foreign_files(folder: Path) -> list[Path]:
     except PackerError:
         raise in_the_way(folder) from None
     ours = {folder / MANIFEST, *(folder / file["name"] for file in manifest["files"])}
-    paths, inner = list(folder.iterdir()), folder / WITHOUT_KEPT
-    if manifest["kind"] == "export" and inner.is_dir() and not inner.is_symlink():
-        paths.remove(inner)
-        paths += inner.iterdir()
+    paths = list(folder.iterdir())
+    for inner in (folder / name for name in EXPORT_FOLDERS if manifest["kind"] == "export"):
+        if inner in paths and inner.is_dir() and not inner.is_symlink():
+            paths.remove(inner)
+            paths += inner.iterdir()
     return [path for path in paths if path not in ours or path.is_symlink() or not path.is_file()]
 
 

@@ -183,7 +183,7 @@ def _follow_journal(root: Path, work: Path) -> None:
         for path in foreign_files(stage.old(name)) if stage.old(name).is_dir() else ():
             place = root / name / path.relative_to(stage.old(name))  # a file of the user's stays where it was
             require_no_link(place.parent)
-            place.parent.mkdir(exist_ok=True)
+            place.parent.mkdir(parents=True, exist_ok=True)
             path.rename(place)
             changed.add(place.parent)
     for folder in changed:

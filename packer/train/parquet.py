@@ -1,4 +1,4 @@
-"""The exports that keep the balance: --to trl, hf and megatron. Each is one Parquet file of the shards' rows.
+"""The exports that keep the balance: --to trl, hf, axolotl and megatron. Each part is a Parquet file of its rows.
 
 These trainers deal row i to rank i mod dp. So the shards are interleaved: rank 0's first row, rank 1's first row,
 rank 0's second row, and so on. That holds only if the trainer does not shuffle, cut or pack the rows, so each export
@@ -9,9 +9,9 @@ import glob
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +20,10 @@ import pyarrow.parquet as pq
 from packer.arrays import divide_up, offsets_of, positions_in, sums_of
 from packer.errors import PackerError, plural
 from packer.model import NO_LOSS, Json
+from packer.options import Target
 from packer.store.arrow import flat, lists, numbers, sizes_of
 from packer.store.manifest import BLANK_SEAL, FORMAT_VERSION, seal
-from packer.store.shards import ShardsFolder, rows_by_step
+from packer.store.shards import ShardsFolder, own_column, rows_by_step
 from packer.train.models import HAS_SAMPLING_STRATEGY, apart_since, dotted
 
 # No column can do this: the default collator would give `seq_idx` and `cu_seq_lens` the wrong dtype and shape.
@@ -60,6 +61,24 @@ Columns = dict[str, pa.Array]
 
 
 @dataclass
+class Job:
+    to: Target
+    parts: dict[str, Any]  # a build's by name, or one folder under "". Tokens for --to datasets, and else shards.
+    path: Path  # to write to
+    final_path: str  # where the trainer will find it
+
+    def __post_init__(self) -> None:
+        self.is_build = "" not in self.parts
+        self.train = self.parts["train" if self.is_build else ""]  # the settings follow its plan
+
+    def file(self, part: str, top: Path | str) -> str:
+        return f"{top}/{part}.parquet" if self.is_build else str(top)
+
+    def for_axolotl(self, entry: Callable[[str], Json]) -> Json:
+        return {"test_datasets" if part == "validation" else "datasets": [entry(part)] for part in self.parts}
+
+
+@dataclass
 class Written:
     rows: int
     settings: Json  # by the class or the program that takes them
@@ -67,26 +86,44 @@ class Written:
     warnings: list[str] = field(default_factory=list)
 
 
-def write_for_trainer(shards: ShardsFolder, target: str, path: Path, final_path: str) -> Written:
+def write_for_trainer(job: Job) -> Written:
     """For transformers' Trainer (--to hf), or for TRL's SFTTrainer, which is built on it (--to trl)."""
-    settings = common_settings(shards, 1, shards.end_step - shards.first_step)
-    settings |= {"gradient_accumulation_steps": _rows_a_step(shards, target), "use_cache": False}
-    if target == "trl":
-        # Without padding_free, TRL before 1.20 ignores seq_lengths, and the samples of a row attend to each other.
-        settings |= {"max_length": None, "packing": False, "padding_free": True, "shuffle_dataset": False}
-        settings |= {"dataset_kwargs": {"skip_prepare_dataset": True}}
-    rows = _write_rows(shards, partial(_trainer_columns, target=target), path)
-
-    advice = [f"Train on exactly {shards.dp} data-parallel ranks.", *common_advice(shards, final_path)]
-    if shards.is_packed:
+    settings = common_settings(job.train, 1) | {"gradient_accumulation_steps": rows_a_step(job), "use_cache": False}
+    advice = [*loading_advice(job), *plan_advice(job.train)]
+    is_packed = any(shards.is_packed for shards in job.parts.values())
+    if is_packed:
         advice += [NO_CONTEXT_PARALLELISM, PROOF]
-    if target == "hf":
-        advice.append(COLLATOR if shards.is_packed else PLAIN_COLLATOR)
-    return Written(rows, {"SFTConfig" if target == "trl" else "TrainingArguments": settings}, advice)
+    if job.to == "hf":
+        advice.append(COLLATOR if is_packed else PLAIN_COLLATOR)
+        return Written(_write_rows(job, _with_positions), {"TrainingArguments": settings}, advice)
+    # Without padding_free, TRL before 1.20 ignores seq_lengths, and the samples of a row attend to each other.
+    settings |= {"max_length": None, "packing": False, "padding_free": True, "shuffle_dataset": False}
+    settings |= {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    rows = _write_rows(job, lambda rows, _: {name: rows[name] for name in ("input_ids", "labels", "seq_lengths")})
+    return Written(rows, {"SFTConfig": settings}, advice)
 
 
-def common_settings(shards: ShardsFolder, batch_size: int, steps: int) -> Json:
-    """They make a Trainer run a file of `steps` steps once, in order."""
+def write_for_axolotl(job: Job) -> Written:
+    shards = job.train
+    if shards.first_step:
+        raise PackerError(
+            f"{shards.path}: holds the rest of a run, of which axolotl would skip as many steps as it has trained.",
+            "Resume it on the export and the number of ranks that it started with.",
+        )
+    settings = {
+        "plugins": ["packer.train.axolotl.Plugin"],
+        **job.for_axolotl(
+            lambda part: {"path": job.file(part, job.final_path), "ds_type": "parquet", "split": "train"}
+        ),
+        **{"skip_prepare_dataset": True, "sample_packing": False, "curriculum_sampling": True, "val_set_size": 0},
+        **{"micro_batch_size": 1, "gradient_accumulation_steps": rows_a_step(job), "num_epochs": 1},
+    }
+    advice = ["Install packer beside axolotl, for the plugin.", *plan_advice(shards), NO_CONTEXT_PARALLELISM]
+    return Written(_write_rows(job, _with_positions), {"axolotl": settings}, advice)
+
+
+def common_settings(shards: ShardsFolder, batch_size: int) -> Json:
+    """They make a Trainer run a file once, in order."""
     settings = {
         "train_sampling_strategy": "sequential",
         "per_device_train_batch_size": batch_size,
@@ -95,61 +132,53 @@ def common_settings(shards: ShardsFolder, batch_size: int, steps: int) -> Json:
     }
     if shards.first_step:
         # The checkpoint brings the count of steps. Without ignore_data_skip, that many would be skipped in this file.
-        settings |= {"max_steps": shards.first_step + steps, "ignore_data_skip": True}
+        settings |= {"max_steps": shards.end_step, "ignore_data_skip": True}
     return settings
 
 
-def common_advice(shards: ShardsFolder, path: str) -> list[str]:
-    needed = max(HAS_SAMPLING_STRATEGY, apart_since(shards.architecture()) or ())
-    load = f'load_dataset("parquet", data_files={glob.escape(path)!r}, split="train")'
-    advice = [
-        f"Train with transformers {dotted(needed)} or later.",
-        f"Load it with {load}, and do not shuffle it.",
-        f"The file holds {plural(shards.settings['epochs'], 'epoch')}. For more, balance with --epochs.",
-    ]
-    if first := shards.first_step:
-        advice[-1] = (
-            f"The file starts at step {first}. Call train(resume_from_checkpoint=...) with the checkpoint of "
-            f"global_step {first}, and with no other. To resume from a later one, balance --from-step and export again."
-        )
+def loading_advice(job: Job) -> list[str]:
+    needed = max(HAS_SAMPLING_STRATEGY, apart_since(job.train.architecture()) or ())
+    advice = [f"Train with transformers {dotted(needed)} or later."]
+    for part in job.parts:
+        load = f'load_dataset("parquet", data_files={glob.escape(job.file(part, job.final_path))!r}, split="train")'
+        advice.append(f"Load {'eval' if part == 'validation' else 'train'}_dataset with {load}, and do not shuffle it.")
     return advice
 
 
-def _trainer_columns(rows: pa.RecordBatch, target: str) -> Columns:
-    columns = {"input_ids": rows.column("input_ids"), "labels": rows.column("labels")}
-    if target == "trl":
-        return columns | {"seq_lengths": rows.column("seq_lengths")}
-    positions = positions_in(flat(rows.column("seq_lengths")))
-    return columns | {"position_ids": lists(numbers(positions), sizes_of(rows.column("input_ids")))}
+def plan_advice(shards: ShardsFolder) -> list[str]:
+    length = f"The export holds {plural(shards.settings['epochs'], 'epoch')}. For more, balance with --epochs."
+    if first := shards.first_step:
+        length = (
+            f"The export starts at step {first}. Set resume_from_checkpoint to the checkpoint of global_step {first}, "
+            "and to no other. To resume from a later one, balance --from-step and export again."
+        )
+    return [f"Train on exactly {shards.dp} data-parallel ranks.", length]
 
 
-def write_for_megatron(shards: ShardsFolder, target: str, path: Path, final_path: str) -> Written:
+def _with_positions(rows: pa.RecordBatch, _: ShardsFolder) -> Columns:
+    positions = lists(numbers(positions_in(flat(rows.column("seq_lengths")))), sizes_of(rows.column("input_ids")))
+    return {"input_ids": rows.column("input_ids"), "labels": rows.column("labels"), "position_ids": positions}
+
+
+def write_for_megatron(job: Job) -> Written:
     """For Megatron-Bridge's offline packing."""
-    accumulation = _rows_a_step(shards, target)
-    pad_id = _eos_id(shards) if shards.pad_to > 1 else 0
-    rows = _write_rows(shards, partial(_megatron_columns, shards=shards, pad_id=pad_id), path)
-
+    shards, settings = job.train, _megatron_settings(job)
     advice = [
         "Pass the PackedSequenceSpecs as GPTSFTDatasetConfig's offline_packing_specs.",
         f"Train on exactly {shards.dp} data-parallel ranks.",
         "train_iters is one pass over the file, and there can be no second. For more epochs, balance with --epochs.",
         "loss_mask is already shifted within each sample; do not shift it again.",
+        f"For context parallelism, --pad-to (now {shards.pad_to}) must be a multiple of 2 x context_parallel_size, and "
+        "with sequence parallelism also of context_parallel_size x tensor_model_parallel_size.",
     ]
-    if shards.pad_to > 1:
-        advice.append(
-            f"Samples are padded to a multiple of {shards.pad_to}. That must be a multiple of 2 x "
-            "context_parallel_size, and with sequence parallelism also of context_parallel_size x "
-            "tensor_model_parallel_size."
-        )
-    else:
-        advice.append("For context parallelism, balance with --pad-to at 2 x context_parallel_size, and export again.")
     if shards.first_step:
         advice.append(
             f"The file starts at step {shards.first_step}. Load that step's checkpoint as pretrained_checkpoint, and "
             "save to a new folder. A resume through `load` would skip as many rows of this file as were trained "
             "before. So the optimizer's state and the learning rate's schedule start anew."
         )
-    return Written(rows, _megatron_settings(shards, Path(final_path), accumulation), advice)
+    pad_id = _eos_id(shards) if shards.pad_to > 1 else 0
+    return Written(_write_rows(job, lambda rows, part: _megatron_columns(rows, part, pad_id)), settings, advice)
 
 
 def _eos_id(shards: ShardsFolder) -> int:
@@ -192,30 +221,32 @@ def _megatron_columns(rows: pa.RecordBatch, shards: ShardsFolder, pad_id: int) -
     }
 
 
-def _megatron_settings(shards: ShardsFolder, path: Path, accumulation: int) -> Json:
-    batches = (batch for rank in range(shards.dp) for batch in shards.batches(rank))
+def _megatron_settings(job: Job) -> Json:
+    shards, paths = job.train, [job.file(part, job.final_path) for part in job.parts]
+    batches = (batch for part in job.parts.values() for rank in range(part.dp) for batch in part.batches(rank))
     longest = max(int(sizes_of(batch.column("input_ids")).max()) for batch in batches)
     # The collator fills a row up with a sequence of padding, which context parallelism must be able to split too.
     multiple = math.lcm(MEGATRON_LENGTH_MULTIPLE, shards.pad_to)
     length = divide_up(longest, multiple) * multiple
     dataset: Json = {
-        "dataset_root": str(path.parent),
+        "dataset_root": str(Path(paths[0]).parent),
         "hf_dataset": None,
         "seq_length": length,
         "dataloader_type": "single",
         "max_train_samples": None,
-        "do_validation": False,
+        "do_validation": "validation" in job.parts,
         "do_test": False,
         "enable_offline_packing": True,
     }
-    packing = {"packed_sequence_size": length, "packed_train_data_path": str(path)}
+    packing: Json = {"packed_sequence_size": length}
+    packing |= zip(("packed_train_data_path", "packed_val_data_path"), paths, strict=False)
     if shards.pad_to > 1:
         dataset["dataset_kwargs"] = {"pad_seq_length_to_mult": math.lcm(MEGATRON_ROW_MULTIPLE, shards.pad_to)}
         packing["pad_seq_to_mult"] = shards.pad_to
     return {
         "TrainingConfig": {
             "micro_batch_size": 1,
-            "global_batch_size": shards.dp * accumulation,
+            "global_batch_size": shards.dp * rows_a_step(job),
             "train_iters": shards.end_step - shards.first_step,
         },
         "GPTModelProvider": {"seq_length": length, "calculate_per_token_loss": True},
@@ -225,35 +256,43 @@ def _megatron_settings(shards: ShardsFolder, path: Path, accumulation: int) -> J
     }
 
 
-def _rows_a_step(shards: ShardsFolder, target: str) -> int:
-    counts = rows_by_step(shards.batches(0))
+def rows_a_step(job: Job) -> int:
+    counts = rows_by_step(job.train.batches(0))
     if counts.min() != counts.max():
         raise PackerError(
-            f"{shards.path}: a step has from {counts.min()} to {counts.max()} rows on each rank, and the {target} "
+            f"{job.train.path}: a step has from {counts.min()} to {counts.max()} rows on each rank, and the {job.to} "
             "trainer runs the same number in every step.",
-            "Balance with only one of --batch-size and --max-tokens, or train with packer.ShardDataset.",
+            "Balance with only one of --batch-size and --max-tokens, or train with packer.trainers or "
+            "packer.ShardDataset.",
         )
     return int(counts[0])
 
 
-def _write_rows(shards: ShardsFolder, columns_of: Callable[[pa.RecordBatch], Columns], path: Path) -> int:
-    """Write the columns that a trainer takes, and the kept fields. Returns the number of rows."""
-    batches = (
-        pa.record_batch(columns_of(rows) | {name: rows.column(name) for name in shards.kept})
-        for rows in interleaved(shards)
-    )
-    return write_sealed(batches, path)
+def _write_rows(job: Job, columns_of: Callable[[pa.RecordBatch, ShardsFolder], Columns]) -> int:
+    """Write the columns that a trainer takes, the sources and the kept fields."""
+
+    def batches(shards: ShardsFolder) -> Iterator[pa.RecordBatch]:
+        for rows in interleaved(shards):
+            sources = lists(pa.array(shards.sources(rows)), sizes_of(rows.column("sample_ids")))
+            others = {own_column("sources", shards.kept): sources} | {name: rows.column(name) for name in shards.kept}
+            yield pa.record_batch(columns_of(rows, shards) | others)
+
+    return write_parts(job, batches)
 
 
-def write_sealed(batches: Iterator[pa.RecordBatch], path: Path) -> int:
-    first, rows = next(batches), 0
-    with pq.ParquetWriter(path, first.schema) as writer:
-        for batch in chain([first], batches):
-            writer.write_batch(batch)
-            rows += batch.num_rows
-        writer.add_key_value_metadata({"packer_format_version": str(FORMAT_VERSION), "packer": BLANK_SEAL})
-    seal(path)
-    return rows
+def write_parts(job: Job, batches_of: Callable[[ShardsFolder], Iterator[pa.RecordBatch]]) -> int:
+    """Returns the number of lines."""
+    lines = 0
+    for part, shards in job.parts.items():
+        path, batches = Path(job.file(part, job.path)), batches_of(shards)
+        first = next(batches)
+        with pq.ParquetWriter(path, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
+                lines += batch.num_rows
+            writer.add_key_value_metadata({"packer_format_version": str(FORMAT_VERSION), "packer": BLANK_SEAL})
+        seal(path)
+    return lines
 
 
 def interleaved(shards: ShardsFolder) -> Iterator[pa.RecordBatch]:

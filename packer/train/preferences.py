@@ -19,8 +19,7 @@ from packer.model import NO_LOSS, Json
 from packer.store.arrow import flat, lists, numbers
 from packer.store.kept import TASK_FIELDS
 from packer.store.shards import ShardsFolder
-from packer.store.tokens import TokensFolder
-from packer.train.parquet import Written, common_advice, common_settings, interleaved, write_sealed
+from packer.train.parquet import Job, Written, common_settings, interleaved, loading_advice, plan_advice, write_parts
 
 BATCHES_AT_ONCE = 256  # of the trainer's, in one write
 SUBCLASS = """\
@@ -41,27 +40,9 @@ class _Sample(NamedTuple):
     fields: dict[str, pa.Array]  # each of one value
 
 
-def holds_preferences(folder: TokensFolder | ShardsFolder) -> bool:
-    return folder.task != "sft"
-
-
-def require_task_of(target: str, folder: TokensFolder | ShardsFolder) -> None:
-    root, task = folder.root, folder.task
-    if target == "trl-reward" and task != "dpo":
-        raise PackerError(
-            f"{root}: was tokenized with --task {task}, and RewardTrainer needs pairs.",
-            "Tokenize pairs with --task dpo, or export --to trl.",
-        )
-    if holds_preferences(folder) and target in ("hf", "megatron", "datasets"):
-        raise PackerError(
-            f"{root}: holds preference data (--task {task}), and with --to {target} a trainer would imitate every "
-            "answer, the bad ones too.",
-            "Export --to trl or --to jsonl, or train with packer.ShardDataset.",
-        )
-
-
-def write_preferences(shards: ShardsFolder, target: str, path: Path, final_path: str) -> Written:
-    name = "Reward" if target == "trl-reward" else shards.task.upper()
+def write_preferences(job: Job) -> Written:
+    shards = job.train
+    name = "Reward" if job.to == "trl-reward" else shards.task.upper()
     if not all(_keeps_batches(plan) and plan["drop_last"] for plan in shards.history[:-1]):
         raise PackerError(
             f"{shards.path}: continues a plan whose steps {name}Trainer does not keep, so its checkpoint has trained "
@@ -73,18 +54,20 @@ def write_preferences(shards: ShardsFolder, target: str, path: Path, final_path:
     keeps_batches = _keeps_batches(shards.settings)
     samples_a_row = shards.settings["batch_size"] if keeps_batches else max(2, counts["samples"] // counts["rows"])
     batch_size = samples_a_row // samples_a_line
-    lines = write_sealed(_batches(shards, name, batch_size, samples_a_line), path)
+    lines = write_parts(job, lambda part: _batches(part, name, batch_size, samples_a_line))
 
-    settings = common_settings(shards, batch_size, divide_up(lines, batch_size * shards.dp)) | {"max_length": None}
+    settings = common_settings(shards, batch_size) | {"max_length": None}
+    if shards.first_step:
+        settings["max_steps"] = shards.first_step + divide_up(
+            counts["samples"], batch_size * samples_a_line * shards.dp
+        )
     advice = [] if name == "Reward" else [SUBCLASS.format(name=name)]
-    advice += common_advice(shards, final_path)
-    if keeps_batches:
-        advice.append(f"On {shards.dp} data-parallel ranks, each gets its planned batches up to a short last step.")
-    else:
+    advice += [*loading_advice(job), *plan_advice(shards)]
+    if not keeps_batches:
         advice.append(f"{name}Trainer makes batches of one size, so the planned rows and --max-tokens do not hold.")
     if name == "DPO":
         advice.append(f"RewardTrainer fails on this file, with an error about 'str'. {NOT_FOR_REWARDS}")
-    advice.append("The trainer pads each batch itself. To train on packed rows, use packer.ShardDataset.")
+    advice.append(f"It pads each batch. packer.trainers.{name}Trainer trains on packed rows, and needs no export.")
     return Written(lines, {f"{name}Config": settings}, advice)
 
 
@@ -116,7 +99,7 @@ def _samples_of(rows: pa.RecordBatch, shards: ShardsFolder) -> Iterator[_Sample]
     ends = starts + shards.true_lengths(rows)
     # In a pair's line, the names of the columns tell which answer is the chosen one.
     kept = [name for name in shards.kept if (shards.task, name) != ("dpo", TASK_FIELDS["dpo"])]
-    fields = {name: rows.column(name).flatten() for name in kept}
+    fields = {name: rows.column(name).flatten() for name in kept} | {"source": pa.array(shards.sources(rows))}
     for index, number in enumerate(flat(rows.column("sample_ids")).tolist()):
         own = slice(starts[index], ends[index])
         yield _Sample(number, ids[own], labels[own], {name: values.slice(index, 1) for name, values in fields.items()})
@@ -139,7 +122,7 @@ def _prompt_and_answer(sample: _Sample, trainer: str, root: Path) -> tuple[np.nd
         raise PackerError(
             f"{root}: sample {sample.number} has tokens with no loss inside its answer, such as a tool's result, and "
             f"{trainer}Trainer puts loss on all that follows the prompt.",
-            f"Train with packer.ShardDataset, or remove such records; `packer inspect {root} --sample "
+            f"Train with packer.trainers, or remove such records; `packer inspect {root} --sample "
             f"{sample.number}` shows this one.",
         )
     return sample.ids[:start], sample.ids[start:end]

@@ -157,6 +157,7 @@ def test_the_export_of_pairs_has_the_prompt_once_and_the_trained_tokens_of_each_
             "chosen_ids": answer_of(chosen),
             "rejected_ids": answer_of(rejected),
             "id": chosen["id"],
+            "source": "data.jsonl",
         }
         for chosen, rejected in zip(samples[::2], samples[1::2], strict=True)
     ]
@@ -179,7 +180,7 @@ def test_a_result_inside_an_answer_cannot_be_exported_to_trl(tmp_path):
     assert not (tmp_path / "train.parquet").exists()
 
 
-@pytest.mark.parametrize("target", ["hf", "megatron", "datasets"])
+@pytest.mark.parametrize("target", ["hf", "megatron", "axolotl", "llamafactory", "datasets"])
 def test_no_export_lets_a_trainer_imitate_bad_answers(target, pairs, labelled, tmp_path):
     for folder in (pairs, labelled):
         with pytest.raises(PackerError, match="holds preference data"):
@@ -192,7 +193,7 @@ def test_the_export_for_rewards_has_whole_samples_even_with_a_result_inside_an_a
     packer.balance(tmp_path / "packed", dp=1, pad_to=64)
     packer.export(tmp_path / "packed", to="trl-reward", out=tmp_path / "train.parquet")
     whole = {"chosen_ids": chosen["input_ids"], "rejected_ids": rejected["input_ids"]}
-    assert pq.read_table(tmp_path / "train.parquet").to_pylist() == [whole]
+    assert pq.read_table(tmp_path / "train.parquet").to_pylist() == [whole | {"source": "data.jsonl"}]
 
 
 def test_the_export_for_rewards_needs_pairs(labelled, tmp_path):

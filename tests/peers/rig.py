@@ -2,9 +2,12 @@
 
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +15,10 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from tests.support import ROOT, assistant, chat, cli, labels_of, read_samples, user, write_jsonl
+from tests.support import ROOT, assistant, chat, cli, labels_of, read_samples, read_shards, user, write_jsonl
 
 LEARNING_RATE = 0.1
-PAD = 2  # <|im_end|>, with which no sample starts
+PADS = (0, 2)  # <|endoftext|> and <|im_end|>, with which no sample starts
 NO_TELEMETRY = {
     "AXOLOTL_DO_NOT_TRACK": "1",
     "DO_NOT_TRACK": "1",
@@ -25,6 +28,13 @@ NO_TELEMETRY = {
     "WANDB_MODE": "disabled",
 }
 KEPT = ["topic", "reward", "tags", "label"]  # `label` is one that transformers' Trainer does not remove
+RECIPE = f"""
+tokenizer: model
+keep: {KEPT}
+validation: 0.2
+sources: {{counting: {{path: data.jsonl}}}}
+balance: {{dp: 2, max_tokens: 256}}
+"""
 
 
 def conversation(number):
@@ -41,6 +51,14 @@ def tokenize(folder, count):
     cli("tokenize", "data.jsonl", "--tokenizer", "model", "--max-length", 192, *keep, cwd=folder)
 
 
+def build(folder):
+    """A build for two ranks, in place of the tokenized folder."""
+    shutil.rmtree(folder / "packed")
+    write_jsonl(folder / "data.jsonl", map(conversation, range(24)))
+    (folder / "recipe.yaml").write_text(RECIPE)
+    cli("build", "recipe.yaml", "--out", "packed", cwd=folder)
+
+
 def printed_settings(folder, owner, to, out):
     """Export, and return the lines under `owner:` as a user would copy them."""
     output = cli("export", "--to", to, "--out", out, cwd=folder).stdout
@@ -51,25 +69,56 @@ class TrainerFailed(Exception):
     pass
 
 
-def train(folder, module, *arguments):
+def train(folder, module, *arguments, ranks=1):
     environment = os.environ | NO_TELEMETRY
     environment |= {"PYTHONPATH": str(ROOT), "HF_HOME": str(folder / "hf"), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.peers.watch", module, *arguments]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1200)
+    with (folder / "log.txt").open("w") as log:
+        wait_for(
+            [
+                subprocess.Popen(command, cwd=folder, env=environment | own, stdout=log, stderr=log)
+                for own in (environments_of(ranks) if ranks > 1 else [{}])
+            ],
+            folder / "log.txt",
+        )
     assert not (folder / "contacts.txt").exists(), (folder / "contacts.txt").read_text()
-    if done.returncode:
-        raise TrainerFailed(done.stdout[-2000:] + done.stderr[-4000:])
-    return Run(folder, **torch.load(folder / "seen.pt"))
+    return Run(folder, [torch.load(folder / f"seen-{rank}.pt") for rank in range(ranks)])
+
+
+def environments_of(ranks):
+    """What torchrun would set."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "ACCELERATE_USE_CPU": "true"}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def wait_for(processes, log):
+    """If one rank fails, the others would wait for it."""
+    deadline = time.monotonic() + 1200
+    try:
+        while (statuses := {process.poll() for process in processes}) != {0}:
+            if any(statuses) or time.monotonic() > deadline:
+                raise TrainerFailed(log.read_text()[-6000:])
+            time.sleep(0.2)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @dataclass
 class Run:
     folder: Path
-    steps: list  # of each: its batches, with their `rows` and their `loss`
-    weights: dict
+    ranks: list  # of each: the batches of its `steps` and those `evaluated`, and its `weights`
 
     def __post_init__(self):
-        self.samples = [(sample["input_ids"], labels_of(sample)) for sample in read_samples(self.folder / "packed")]
+        out = self.folder / "packed"
+        self.parts = [out / "train", out / "validation"] if (out / "train").exists() else [out]
+        self.samples = [(s["input_ids"], labels_of(s)) for part in self.parts for s in read_samples(part)]
+        self.trained_count = len(read_samples(self.parts[0]))
+        by_step = zip(*(rank["steps"] for rank in self.ranks), strict=True)
+        self.steps = [[batch for own in step for batch in own] for step in by_step]
 
     def samples_in(self, row):
         """Fails unless the row is whole samples with packer's ids and labels, and then padding without loss."""
@@ -84,9 +133,9 @@ class Run:
             ids, labels = without_padding(*rest)
         return numbers
 
-    def rows(self):
+    def rows(self, rank=0):
         """The sample ids of each row, in the order of training."""
-        return [self.samples_in(row) for step in self.steps for batch in step for row in batch["rows"]]
+        return [self.samples_in(row) for step in self.ranks[rank]["steps"] for batch in step for row in batch["rows"]]
 
     def losses(self):
         return [sum(batch["loss"] for batch in step) for step in self.steps]
@@ -109,15 +158,27 @@ class Run:
         losses, weights = self.alone()
         assert len(losses) >= 3
         assert self.losses() == pytest.approx(losses, abs=1e-4)
-        torch.testing.assert_close(self.weights, weights, atol=1e-4, rtol=1e-3)
+        for rank in self.ranks:
+            torch.testing.assert_close(rank["weights"], weights, atol=1e-4, rtol=1e-3)
+
+    def assert_ran_the_plan(self):
+        planned = [[row["sample_ids"] for row in shard] for shard in read_shards(self.parts[0])]
+        assert [self.rows(rank) for rank in range(len(self.ranks))] == planned
+        assert len(self.steps) == read_shards(self.parts[0])[0][-1]["step"] + 1
+        assert max(map(len, self.rows())) > 1
+
+    def assert_evaluated_the_validation_part(self):
+        rows = [row for rank in self.ranks for batch in rank["evaluated"] for row in batch["rows"]]
+        numbers = {number for row in rows for number in self.samples_in(row)}
+        assert numbers == set(range(self.trained_count, len(self.samples))) != set()
 
     def assert_trained_each_sample_once(self):
-        assert sorted(number for row in self.rows() for number in row) == list(range(len(self.samples)))
+        assert sorted(number for row in self.rows() for number in row) == list(range(self.trained_count))
 
 
 def without_padding(ids, labels):
     """What follows the padding at the start."""
-    start = next((index for index, token in enumerate(ids) if token != PAD), len(ids))
+    start = next((index for index, token in enumerate(ids) if token not in PADS), len(ids))
     assert set(labels[:start]) <= {-100}
     return ids[start:], labels[start:]
 

@@ -1,14 +1,13 @@
-"""axolotl trains from `--to datasets` with the printed settings."""
+"""axolotl trains from `--to axolotl` and `--to datasets` with the printed settings."""
 
 import pytest
 
-from tests.peers.rig import LEARNING_RATE, TrainerFailed, printed_settings, tokenize, train
+from tests.peers.rig import LEARNING_RATE, TrainerFailed, build, printed_settings, tokenize, train
 
 # What a user chooses, and packer does not print.
 CHOICES = f"""
 base_model: model
 output_dir: run
-num_epochs: 1
 optimizer: sgd
 learning_rate: {LEARNING_RATE}
 lr_scheduler: constant
@@ -18,13 +17,23 @@ bf16: false
 save_strategy: "no"
 dataset_num_proc: 1
 """
-PADDED = "micro_batch_size: 2\ngradient_accumulation_steps: 2\n"
-PACKED = "micro_batch_size: 1\nsample_packing: true\nattn_implementation: sdpa\n"
+PADDED = "num_epochs: 1\nmicro_batch_size: 2\ngradient_accumulation_steps: 2\n"
+PACKED = "num_epochs: 1\nmicro_batch_size: 1\nsample_packing: true\nattn_implementation: sdpa\n"
+TWO_RANKS = "ddp_backend: gloo\n"
 
 
-def trained(folder, settings):
+def trained(folder, settings, ranks=1):
     (folder / "config.yml").write_text(CHOICES + settings)
-    return train(folder, "axolotl.cli.train", "config.yml")
+    module = "axolotl.cli.train" if ranks == 1 else "tests.peers.axolotl_on_cpu"
+    return train(folder, module, "config.yml", ranks=ranks)
+
+
+def test_each_of_two_ranks_sees_its_planned_rows_and_learns_as_from_each_sample_alone(folder):
+    build(folder)
+    run = trained(folder, printed_settings(folder, "axolotl", "axolotl", "rows") + TWO_RANKS, ranks=2)
+    run.assert_ran_the_plan()
+    run.assert_equals_each_sample_alone()
+    run.assert_evaluated_the_validation_part()
 
 
 @pytest.fixture
@@ -32,8 +41,10 @@ def printed(folder):
     return printed_settings(folder, "axolotl", "datasets", "tokenized")
 
 
-def test_it_learns_as_from_each_sample_alone(folder, printed):
-    run = trained(folder, printed + PADDED)
+def test_it_learns_as_from_each_sample_alone(folder):
+    build(folder)
+    run = trained(folder, printed_settings(folder, "axolotl", "datasets", "tokenized") + PADDED)
+    run.assert_evaluated_the_validation_part()
     run.assert_trained_each_sample_once()
     run.assert_equals_each_sample_alone()
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.peers.rig import LEARNING_RATE, printed_settings, train
-from tests.support import cli, read_shards
+from tests.support import cli
 
 SCRIPT = """
 import warnings
@@ -40,8 +40,7 @@ def printed(folder, *flags):
 @pytest.mark.parametrize("flags", [[], ["--pad-to", 16, "--epochs", 2]])
 def test_it_sees_the_planned_rows_and_learns_as_from_each_sample_alone(flags, folder):
     run = trained(folder, printed(folder, *flags))
-    assert run.rows() == [row["sample_ids"] for row in read_shards(folder / "packed")[0]]
-    assert max(map(len, run.rows())) > 1
+    run.assert_ran_the_plan()
     run.assert_equals_each_sample_alone()
 
 

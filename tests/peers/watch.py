@@ -3,6 +3,7 @@
 python -m tests.peers.watch MODULE ARGUMENT...
 """
 
+import os
 import runpy
 import socket
 import sys
@@ -12,7 +13,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-steps, batches, models = [], [], []
+steps, batches, evaluated, models = [], [], [], []
 
 
 def refuse_the_network(event, arguments):
@@ -24,10 +25,10 @@ def refuse_the_network(event, arguments):
 
 
 def note_batch(module, _, inputs, output):
-    if type(module).__name__ == "LlamaForCausalLM" and module.training:
+    if type(module).__name__ == "LlamaForCausalLM" and "labels" in inputs:
         models[:] = [module]
         rows = zip(inputs["input_ids"].tolist(), inputs["labels"].tolist(), strict=True)
-        batches.append({"rows": list(rows), "loss": output.loss.item()})
+        (batches if module.training else evaluated).append({"rows": list(rows), "loss": output.loss.item()})
 
 
 def note_step(*_):
@@ -41,4 +42,5 @@ if __name__ == "__main__":
     register_optimizer_step_post_hook(note_step)
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    torch.save({"steps": steps, "weights": models[0].state_dict()}, "seen.pt")
+    seen = {"steps": steps, "evaluated": evaluated, "weights": models[0].state_dict()}
+    torch.save(seen, f"seen-{os.environ.get('RANK', 0)}.pt")

@@ -1,13 +1,26 @@
 """What each export holds. tests/extras runs them in their trainers."""
 
 import math
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
 
 import packer
 from packer import PackerError
-from tests.support import cli, contents, labels_of, read_jsonl, read_samples, read_shards, rollout, tokenized
+from packer.store.shards import ShardsFolder
+from tests.mix.support import built, chats
+from tests.support import (
+    cli,
+    contents,
+    labels_of,
+    read_jsonl,
+    read_samples,
+    read_shards,
+    rollout,
+    tokenized,
+)
+from tests.train.test_models import balanced
 
 
 @pytest.fixture
@@ -18,7 +31,7 @@ def out(tmp_path, monkeypatch):
     return tmp_path / "packed"
 
 
-@pytest.mark.parametrize("target", ["trl", "hf", "megatron"])
+@pytest.mark.parametrize("target", ["trl", "hf", "axolotl", "megatron"])
 def test_row_i_is_rank_i_mod_dps_next_row(target, out, tmp_path):
     packer.export(out, to=target, out=tmp_path / "train.parquet")
     rows, shards, samples = pq.read_table(tmp_path / "train.parquet").to_pylist(), read_shards(out), read_samples(out)
@@ -37,7 +50,78 @@ def test_row_i_is_rank_i_mod_dps_next_row(target, out, tmp_path):
                 "loss_mask": [int(on) for mask in masks for on in [*mask[1:], 0]],
             },
         }
-        assert row == {"input_ids": planned["input_ids"], "reward": planned["reward"], **own[target]}
+        own["axolotl"] = own["hf"]
+        others = {"sources": ["data.jsonl"] * len(lengths), "reward": planned["reward"]}
+        assert row == {"input_ids": planned["input_ids"], **own[target], **others}
+
+
+def test_llamafactory_gets_the_rows_with_their_samples_numbered_and_padded_to_its_multiple(out, tmp_path):
+    import datasets
+
+    exported = packer.export(out, to="llamafactory", out=tmp_path / "rows")
+    planned = [row for same_place in zip(*read_shards(out), strict=True) for row in same_place]
+    assert exported["rows"] == len(planned)
+    for row, own in zip(datasets.load_from_disk(tmp_path / "rows"), planned, strict=True):
+        lengths, zeros = own["seq_lengths"], [0] * (-len(own["input_ids"]) % 8)
+        assert row == {
+            "input_ids": own["input_ids"] + zeros,
+            "labels": own["labels"] + [-100] * len(zeros),
+            "position_ids": [position for length in lengths for position in range(length)] + zeros,
+            "attention_mask": [number for number, length in enumerate(lengths, 1) for _ in range(length)] + zeros,
+        }
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "mistral"},
+        {"model_type": "qwen3", "num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]},
+        {"model_type": "llava", "text_config": {"model_type": "llama"}},
+    ],
+)
+def test_llamafactory_gets_no_packed_rows_that_its_mask_would_get_wrong(config, tmp_path):
+    out = balanced(config, tmp_path)
+    with pytest.raises(PackerError, match=r"(?s)full attention in every layer.*--to datasets.*--proved-apart"):
+        packer.export(out, to="llamafactory", out=tmp_path / "rows")
+    assert packer.export(out, to="llamafactory", out=tmp_path / "rows", proved_apart=True)["rows"] == 1
+
+
+def test_axolotl_is_refused_the_rest_of_a_run(out, tmp_path):
+    packer.balance(out, dp=2, from_step=1)
+    with pytest.raises(PackerError, match="axolotl would skip"):
+        packer.export(out, to="axolotl", out=tmp_path / "train.parquet")
+
+
+def test_weights_are_refused_by_every_export_but_the_one_that_the_refusal_names(tmp_path):
+    built(tmp_path, {"a": {"data": chats(3), "weight": 0.5}}, validation=0, balance={"dp": 1, "pad_to": 8})
+    out, samples = tmp_path / "out/train", read_samples(tmp_path / "out/train")
+    for target in ("trl", "hf", "megatron", "axolotl", "llamafactory", "datasets"):
+        with pytest.raises(PackerError, match=r"(?s)has loss weights.*--to jsonl"):
+            packer.export(out, to=target, out=tmp_path / "train.parquet")
+    assert packer.export(out, to="jsonl", out=tmp_path / "lines")["rows"] == 3
+    for line in read_jsonl(tmp_path / "lines/rank-00000.jsonl"):
+        weights = [0.5 * (label != -100) for label in labels_of(samples[line["sample_id"]])]
+        assert line["loss_weights"] == weights + [0] * (-len(weights) % 8) and "labels" not in line
+
+
+def test_a_kept_field_keeps_its_name_beside_the_sources(tmp_path):
+    tokenized(tmp_path, [rollout(5, sources=7)], keep=["sources"])
+    packer.balance(tmp_path / "packed", dp=1)
+    packer.export(tmp_path / "packed", to="trl", out=tmp_path / "train.parquet")
+    (row,) = pq.read_table(tmp_path / "train.parquet").to_pylist()
+    assert (row["sources"], row["sources_"]) == ([7], ["data.jsonl"])
+
+
+@pytest.mark.parametrize("target", ["trl", "hf", "megatron", "axolotl", "llamafactory", "jsonl"])
+def test_no_export_takes_rows_with_shared_prefixes(target, out, tmp_path, monkeypatch):
+    plain = ShardsFolder.batches
+
+    def sharing(shards, rank):
+        return [batch.append_column("shared_lengths", batch["seq_lengths"]) for batch in plain(shards, rank)]
+
+    monkeypatch.setattr(ShardsFolder, "batches", sharing)
+    with pytest.raises(PackerError, match="share prefixes"):
+        packer.export(out, to=target, out=tmp_path / "train.parquet")
 
 
 def test_datasets_has_one_sample_a_row_and_says_that_the_balance_is_lost(out, tmp_path):
@@ -64,7 +148,7 @@ def test_jsonl_has_one_file_a_rank_and_one_sample_a_line(out, tmp_path):
     for rank, shard in enumerate(read_shards(out)):
         assert read_jsonl(tmp_path / "lines" / f"rank-{rank:05}.jsonl") == [
             {"input_ids": samples[n]["input_ids"], "labels": labels_of(samples[n]), "reward": samples[n]["reward"]}
-            | {"sample_id": n, "step": row["step"], "row": index}
+            | {"sample_id": n, "source": "data.jsonl", "step": row["step"], "row": index}
             for index, row in enumerate(shard)
             for n in row["sample_ids"]
         ]
@@ -78,6 +162,14 @@ def test_a_varying_number_of_rows_a_step_is_refused(out, tmp_path):
     with pytest.raises(PackerError, match=r"(?s)a step has from \d to \d rows.*ShardDataset"):
         packer.export(out, to="trl", out=tmp_path / "train.parquet")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.jsonl", "packed"]
+
+
+def test_a_validation_part_may_have_any_steps_but_its_samples_are_kept_apart_too(out, tmp_path):
+    build = tmp_path / "build"
+    packer.balance(shutil.copytree(out, build / "train"), dp=2, batch_size=1)
+    packer.balance(shutil.copytree(out, build / "validation"), dp=2, batch_size=4, max_tokens=30)
+    assert "DataCollatorWithFlattening" in packer.export(build, to="hf", out=tmp_path / "hf")["advice"][-1]
+    assert "  neat_packing: true\n" in cli("export", build, "--to", "llamafactory", "--out", tmp_path / "rows").stdout
 
 
 @pytest.mark.parametrize("target", ["trl", "datasets", "jsonl"])
