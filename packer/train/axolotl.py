@@ -6,7 +6,7 @@ import numpy as np
 from axolotl.integrations.base import BasePlugin
 
 from packer.model import Json
-from packer.train.rows import packed_inputs
+from packer.train.layout import packed_inputs
 
 
 class Plugin(BasePlugin):
