@@ -185,14 +185,13 @@ def test_the_masks_are_the_same_in_any_order_and_with_any_number_of_workers(tmp_
 
 def agent(n, calls, name):
     """Each has other words, white space, tools, ids and arguments."""
-    thought = {} if name in ("llama3_1", "deepseekv3_v3", "gemma4") else {"reasoning_content": f"So\n{n}"}
+    thought = {} if name in ("llama3_1", "gemma4") else {"reasoning_content": f"So\n{n}"}
     messages = [user(f"Q{n}"), assistant(f"A{n}\n"), user(f" Q{n}")]
     for step in range(calls):
         function = {"name": f"f{n}", "arguments": {"city": f"é{n}", "days": n}}
         made = {"id": f"call{n}n{step:03}", "type": "function", "function": function}
         messages += [assistant("", tool_calls=[made]), result(f'"rain"\n{n}') | {"tool_call_id": made["id"]}]
     tools = [{"type": "function", "function": {**TOOLS[0]["function"], "name": f"f{n}"}}]
-    tools = None if name == "deepseekv3_v3" else tools
     return Conversation([*messages, assistant(f"A{n}", **thought)], tools)
 
 
@@ -208,7 +207,7 @@ def test_an_agents_run_of_a_new_length_with_new_tools_needs_no_full_path(name, f
     assert all_of(draft_of(renderer, agent(2, 7, name))) == expected and not isinstance(expected, str)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "gptoss", "deepseekv3_v3"])
+@pytest.mark.parametrize("name", ["gemma4", "gptoss"])
 def test_the_full_path_renders_a_long_run_no_more_often_than_a_short_one(name, facts, monkeypatch):
     renderer, render, counts = renderer_for(template(name), facts, replays=False), Sandbox.render, []
     monkeypatch.setattr(Sandbox, "render", lambda *arguments: counts.append(counts.pop() + 1) or render(*arguments))
