@@ -216,13 +216,24 @@ def from_words(option: Option, words: list[str]) -> list[str] | dict[str, Any]:
     kind = kinds_of(option.annotation)[0]
     if kind.type is list:
         return words
+    wanted = kinds_of(kind.parts[1])[0].type
     values: dict[str, Any] = {}
     for word in words:
         name, equals, text = word.partition("=")
         if not equals:
             raise UsageError(f"{option.label} {word}: has no value.", f"Give {option.metavar}.")
-        values[name] = _json_or_text(text) if kind.parts[1] is Any else [*values.get(name, []), text]
+        if wanted is list:
+            values[name] = [*values.get(name, []), text]
+        else:
+            values[name] = _number_or_text(text) if wanted is float else _json_or_text(text)
     return values
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _json_or_text(text: str) -> Any:

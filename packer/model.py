@@ -51,24 +51,47 @@ class JsonText(str):
     __slots__ = ()
 
 
+class MessageWeights(NamedTuple):
+    """The weights of an answer's reasoning and of its calls come on top of that of the whole."""
+
+    whole: float = 1
+    reasoning: float = 1
+    calls: float = 1
+
+
+class WeightedText(NamedTuple):
+    """The characters [start, end) of an answer's content."""
+
+    start: int
+    end: int
+    weight: float
+
+
+@dataclass(slots=True, kw_only=True)
+class OfRecord:
+    weight: float = 1  # of all its samples
+
+
 @dataclass(slots=True)
-class Conversation:
+class Conversation(OfRecord):
     """Messages in the form that chat templates take. Content is text; only beside a call may it be None."""
 
     messages: list[Json]
     tools: list[Json] | None = None
     muted: set[int] = field(default_factory=set)  # messages with `weight: 0` or `loss: false`
-    muted_text: dict[int, list[tuple[int, int]]] | None = None  # by answer: [start, end) of its content with no loss
+    weighted_text: dict[int, list[WeightedText]] | None = None  # by answer: the parts whose weight is not 1
     variables: Json | None = None  # for the template, over those of --template-var
     documents: list[Json] | None = None
+    weights: dict[int, MessageWeights] | None = None  # by message; none is 0
 
 
 @dataclass(slots=True)
-class MossConversation:
+class MossConversation(OfRecord):
     instruction: str
     turns: list[Sequence[str]]  # the fields of MOSS_FIELDS, marked up; "" where the turn lacks one
     turns_left_out: int = 0
     muted: set[int] = field(default_factory=set)  # fields, counted through all turns
+    weights: dict[int, MessageWeights] | None = None  # by field
 
 
 class MossField(NamedTuple):
@@ -102,18 +125,18 @@ def body_text(text: str, field: MossField) -> str:
 
 
 @dataclass(slots=True)
-class Pretokenized:
+class Pretokenized(OfRecord):
     ids: np.ndarray
-    trained: np.ndarray
+    weights: np.ndarray  # of each token
 
 
 @dataclass(slots=True)
-class PlainText:
+class PlainText(OfRecord):
     text: str
 
 
 @dataclass(slots=True)
-class Preference:
+class Preference(OfRecord):
     """A chosen and a rejected side, or one side with its label. Each side holds the prompt too, with no loss."""
 
     sides: list[Conversation | PlainText]
@@ -134,7 +157,7 @@ class Outline:
     turn_ends: np.ndarray  # the last span of each answered turn
     warnings: np.ndarray  # a line for each: a span, and the warning about it
     answer_ends: dict[int, int] = field(default_factory=dict)  # the last span of each assistant message
-    muted_parts: Sequence[int] = ()  # the spans that hold the conversation's `muted_text`
+    part_weights: Sequence[tuple[int, float]] = ()  # each span that holds `weighted_text`, and its weight
     lost_reasoning: Sequence[int] = ()  # the answers whose reasoning the template dropped, in order
     empty_thoughts: Sequence[int] = ()  # the answers whose empty thought is markup
     faults: Sequence[tuple[int, InvalidRecord]] = ()  # answers that must not be trained as they are rendered

@@ -29,7 +29,10 @@ Target = Literal["trl", "trl-reward", "hf", "megatron", "axolotl", "llamafactory
 # For each reason under `dropped` in a plan, the flag that allowed it.
 WHY_IN_NO_SHARD = {"last": "--drop-last", "incomplete_group": "--drop-incomplete"}
 
-COLUMNS = ("messages", "system", "prompt", "reasoning", "completion", "tools", "text", "chosen", "rejected", "label")
+COLUMNS = (
+    *("messages", "system", "prompt", "reasoning", "completion", "tools", "text"),
+    *("chosen", "rejected", "label", "weight"),
+)
 DEFAULT_FOLDER = "packed"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
@@ -121,6 +124,8 @@ Inputs = Annotated[list[Place], Kind(may_be_empty=False)]
 ModelName = Annotated[str, Kind("a path, or a name on the hub", _local, may_be_empty=False)]
 Day = Annotated[str, Kind("a date, as YYYY-MM-DD", lambda day: datetime.date.fromisoformat(day).isoformat())]
 ColumnName = Annotated[str, Kind(choices=COLUMNS)]
+WeighedRole = Annotated[str, Kind(choices=("reasoning", "call", "reply"))]
+Weight = Annotated[float, Kind(at_least=0, at_most=MAX_WEIGHT)]
 WarningName = Annotated[str, Kind(choices=tuple(WARNINGS))]
 WarningNames = Annotated[list[WarningName], Kind(check=_each_once)]
 Progress = Annotated[Callable[..., None], Kind("a function")]
@@ -183,6 +188,9 @@ class SourceSettings(InputSettings):
         None,
         "Which tokens have loss: all but system text and tool results (dialogue), the answers (assistant), the last "
         "answer (last), or all. Default: assistant, but dialogue in MOSS markup.",
+    )
+    weights: dict[WeighedRole, Weight] = option(
+        {}, "ROLE=W", "Multiply the loss of reasoning, call or reply by W, such as reasoning=0.5.", flags="--weight"
     )
     split_turns: bool | None = option(
         None,
@@ -251,6 +259,7 @@ class Settings(ForModel, SharedSettings, SourceSettings):
         conflicts = {
             "--split-turns": (self.split_turns, "which keeps each record whole"),
             f"--train-on {self.train_on}": (self.train_on not in (None, "assistant"), "which trains only the answer"),
+            "--weight": (self.weights, "which judges an answer as a whole"),
             "--chat-template moss": (self.chat_template == "moss", "which needs a chat template"),
             "--keep chosen": (self.task == "dpo" and "chosen" in self.keep, "which writes a column of that name"),
             **{f"--column {name}": (name in self.columns, "which reads no such column") for name in unread},

@@ -42,7 +42,7 @@ def diff(options: Diff) -> Json:
 
     not_sought = old_parts[0].warnings_not_sought + new_parts[0].warnings_not_sought
     warnings = _changed(before.warnings(not_sought), after.warnings(not_sought))
-    is_weighted = before.samples.weights.any() or after.samples.weights.any()
+    is_weighted = any(side.samples.weights.any() for side in (before, after))
     changes = _match(before.samples, after.samples)
     counts = {name: max(map(len, change)) for name, change in changes.items()}
     return {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from packer.model import Conversation, Json, MossConversation
+from packer.model import Conversation, Json, MessageWeights, MossConversation, WeightedText
 from packer.read.moss import strip_moss
 from packer.tags import is_result, thought_end
 
@@ -23,11 +23,12 @@ TOOL_MARKUP = {
 
 @dataclass(slots=True)
 class Entry:
-    """A message with its switches of loss, which must move with it."""
+    """A message with its weights, which must move with it."""
 
     message: Json
     muted: bool
-    muted_text: list[tuple[int, int]]
+    weights: MessageWeights | None
+    weighted_text: list[WeightedText]
 
     def cut_thought(self) -> bool:
         text = self.message["content"] or ""
@@ -51,8 +52,8 @@ class Entry:
         def moved(position: int) -> int:
             return min(position - sum(min(end, position) - start for start, end in cuts if start < position), len(rest))
 
-        ranges = [(moved(start), moved(end)) for start, end in self.muted_text]
-        self.muted_text = [(start, end) for start, end in ranges if start < end]
+        parts = [WeightedText(moved(start), moved(end), weight) for start, end, weight in self.weighted_text]
+        self.weighted_text = [part for part in parts if part.start < part.end]
         self.message = {**self.message, "content": rest}
         return True
 
@@ -66,7 +67,8 @@ class Entry:
         """Join two answers, or two questions, that only a call and its result had parted."""
         text = self.message["content"] + "\n\n" if self.message["content"] and later.message["content"] else ""
         text = text or self.message["content"]
-        self.muted_text += [(start + len(text), end + len(text)) for start, end in later.muted_text]
+        for start, end, weight in later.weighted_text:
+            self.weighted_text.append(WeightedText(start + len(text), end + len(text), weight))
         thoughts = [entry.message.get("reasoning_content") for entry in (self, later)]
         self.message = {**self.message, "content": text + later.message["content"]}
         if any(thoughts):
@@ -100,8 +102,9 @@ def results_in_questions(conversation: Conversation) -> set[int]:
 def _strip_conversation(conversation: Conversation, kinds: Sequence[str], findings: set[str]) -> Conversation:
     entries: list[Entry] = []
     follows_a_gap = False  # whether a call or a result stood after the last entry
+    weights, weighted_text = conversation.weights or {}, conversation.weighted_text or {}
     for index, message in enumerate(conversation.messages):
-        entry = Entry(message, index in conversation.muted, list((conversation.muted_text or {}).get(index, ())))
+        entry = Entry(message, index in conversation.muted, weights.get(index), list(weighted_text.get(index, ())))
         role = message["role"]
         lost_reasoning = lost_tools = False
         if "reasoning" in kinds and role == "assistant":
@@ -119,8 +122,8 @@ def _strip_conversation(conversation: Conversation, kinds: Sequence[str], findin
             follows_a_gap |= lost_tools
             continue
         earlier = entries[-1] if entries and follows_a_gap else None
-        may_join = role in ("user", "assistant")
-        if may_join and earlier and (earlier.message["role"], earlier.muted) == (role, entry.muted):
+        may_join = earlier and role in ("user", "assistant") and earlier.message["role"] == role
+        if earlier and may_join and (earlier.muted, earlier.weights) == (entry.muted, entry.weights):
             earlier.append(entry)
         else:
             entries.append(entry)
@@ -135,7 +138,8 @@ def _strip_conversation(conversation: Conversation, kinds: Sequence[str], findin
         messages=[entry.message for entry in entries],
         tools=None if "tools" in kinds else conversation.tools,
         muted={index for index, entry in enumerate(entries) if entry.muted},
-        muted_text={index: entry.muted_text for index, entry in enumerate(entries) if entry.muted_text} or None,
+        weights={index: it.weights for index, it in enumerate(entries) if it.weights} or None,
+        weighted_text={index: it.weighted_text for index, it in enumerate(entries) if it.weighted_text} or None,
     )
 
 
@@ -152,5 +156,6 @@ def _add_system(content: Conversation | MossConversation, text: str, findings: s
     else:
         content.messages.insert(0, {"role": "system", "content": text})
         content.muted = {index + 1 for index in content.muted}
-        content.muted_text = content.muted_text and {index + 1: ranges for index, ranges in content.muted_text.items()}
+        content.weights = content.weights and {index + 1: its for index, its in content.weights.items()}
+        content.weighted_text = content.weighted_text and {at + 1: its for at, its in content.weighted_text.items()}
     findings.add("changed:system_added")

@@ -32,6 +32,7 @@ LABEL = ("label", "ktotag")
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 # What a column such as Nemotron's `reasoning` holds in place of a thought.
 MODES_OF_REASONING = {"on", "off", "true", "false", "yes", "no", "none", "auto", "minimal", "low", "medium", "high"}
+WEIGHTS = ("lossweight", "weight", "lossscale", "sampleweight")
 
 # For each name of --column, the keys that are read without it.
 KEYS_OF_COLUMN = {
@@ -41,6 +42,7 @@ KEYS_OF_COLUMN = {
     "reasoning": REASONING,
     "completion": ANSWER,
     "tools": TOOLS,
+    "weight": WEIGHTS,
     "text": ("text",),
     "chosen": CHOSEN,
     "rejected": REJECTED,

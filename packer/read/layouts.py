@@ -32,7 +32,7 @@ from packer.read.fields import (
     column_flags,
     structure,
 )
-from packer.read.loss import read_message_masks, record_has_loss, speaks_against, verdict_of
+from packer.read.loss import read_message_masks, record_weight, speaks_against, verdict_of
 from packer.read.messages import add_messages, add_turns, are_turns, as_message_list, holds_conversation
 from packer.read.moss import read_moss
 from packer.read.parts import refuse_media, text_fragments
@@ -62,21 +62,23 @@ def parse_any(value: Any, options: ReadOptions, findings: set[str]) -> Content |
         if not has_ids(record):
             _refuse_if_preference(record, options)
             refuse_media(record)
-    has_loss = record_has_loss(record, transcript)
+    weight = record_weight(record, transcript)
     for layout in LAYOUTS:
         if (content := layout(record, transcript)) is not None:
             break
     else:
         raise unknown_layout(record, transcript)
-    if not has_loss and not isinstance(content, Conversation):
+    if not weight and not isinstance(content, Conversation):
         raise OfNoUse("nothing_trained", "the record switches its loss off.")
+    for sample in content if isinstance(content, list) else [content]:
+        sample.weight *= weight or 1  # with 0, each message is muted already
     if not options.is_test_set:
         finish(record, [content] if isinstance(content, Conversation) else [], transcript)
     return content
 
 
 def read_chat(
-    record: Fields, transcript: Transcript, has_loss: bool = True, add: AddMessages | None = None
+    record: Fields, transcript: Transcript, weight: float = 1, add: AddMessages | None = None
 ) -> Conversation | None:
     """The messages of any layout of conversations, or those of `add`, with all that stands beside them."""
     if has_companions := record.has_any(COMPANIONS):
@@ -88,8 +90,8 @@ def read_chat(
         _add_variables(record, transcript)
         _add_documents(record, transcript)
     tidy_results(transcript)
-    if not has_loss:
-        transcript.mute_all()
+    if weight != 1:
+        transcript.weigh_all(weight)
     require_sound_arguments(transcript)
     return transcript.conversation()
 
@@ -111,7 +113,7 @@ def _list_of_messages(record: Fields, transcript: Transcript) -> bool:
     else:
         add_messages(entries, path, record, transcript)
     if "completion" in columns:
-        transcript.mute_all()
+        transcript.weigh_all(0)
         _add_answer(record, transcript, question_key=None)
     elif record.peek(*ANSWER) not in (None, "") and transcript.messages and transcript.messages[-1].role != "assistant":
         _refuse_answer_beside(record, transcript)
@@ -160,7 +162,7 @@ def _chat(record: Fields, transcript: Transcript) -> Conversation | PlainText | 
     match record.peek("conversation"), conversation:
         # xtuner writes plain text as one pair of turns with an empty input.
         case [{"input": ""}], Conversation([{"content": ""}, {"content": text}], muted=muted) if not muted:
-            return PlainText(text)
+            return PlainText(text, weight=conversation.weights[1].whole if conversation.weights else 1)
     return conversation
 
 
@@ -190,7 +192,7 @@ def add_prompt(record: Fields, transcript: Transcript) -> str | None:
         messages = None  # a finished conversation, quoted for the model to judge
     if messages is not None:
         add_messages(messages, path, record, transcript)
-        transcript.mute_all()  # answers inside a prompt are context
+        transcript.weigh_all(0)  # answers inside a prompt are context
         return None
     key = record.find(*PROMPT)
     main = next(name for name in PROMPT if record.keys.get(name) == key)

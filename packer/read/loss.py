@@ -1,17 +1,19 @@
-"""The keys with which a record, a message or a part switches its loss off, or passes a verdict on its answer.
+"""The keys with which a record, a message or a part weighs its loss, switches it off, or passes a verdict.
 
 A score, such as `rating: 1` or `reward: 0`, is no verdict.
 """
 
+import math
 import re
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from packer.errors import InvalidRecord
-from packer.read.fields import LABEL, Fields, plain_key, structure
+from packer.options import MAX_WEIGHT
+from packer.read.fields import LABEL, WEIGHTS, Fields, column_flags, plain_key, structure
 from packer.read.transcript import Fragment, Transcript
 
-WEIGHTS = ("weight", "lossweight", "lossscale", "sampleweight")
 SWITCHES = frozenset(
     (*WEIGHTS, "loss", "lossmask", "steplossmask", "outputwithloss", "train", "training", "trainable", "masked")
 )
@@ -53,20 +55,22 @@ def as_number(value: Any) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
-def has_loss(fields: Fields, transcript: Transcript) -> bool:
-    """Of a message, a part or a call."""
+def weight_of(fields: Fields, transcript: Transcript) -> float:
+    """Of a message, a part or a call. It is 0 if the loss is off."""
     is_ruled_out = fields.in_answer and fields.has_any(VERDICTS) and _is_ruled_out(fields)
     if not (is_ruled_out or fields.has_any(SWITCHES)):
-        return True
-    states = [False] if is_ruled_out else []
+        return 1
+    weights: list[float] = [0] if is_ruled_out else []
     for name in filter(SWITCHES.__contains__, fields.keys):
+        was_counted = fields.find(name) in fields.read  # one object may be a call and also a part or a message
         if (value := fields.get(name)) not in (None, "") and not is_ruled_out:
-            states.append(_required_state(name, value, fields.path(name)))
-    if states:
-        transcript.switch(fields.place, all(states))
-    if states and all(states) and not fields.in_answer:
+            weight = _required_weight(name, value, fields.path(name))
+            weights.append(bool(weight) if was_counted else weight)
+    if weights:
+        transcript.switch(fields.place, all(weights))
+    if weights and all(weights) and not fields.in_answer:
         transcript.findings.add("odd:loss_on_prompt")
-    return all(states)
+    return transcript.counted(math.prod(weights))
 
 
 def _is_ruled_out(answer: Fields) -> bool:
@@ -81,7 +85,12 @@ def _holds_switch_off(answer: Fields, name: str) -> bool:
     keys = {plain_key(key): item for key, item in value.items()}
     if isinstance(keys.get("loss"), float):
         del keys["loss"]
-    return any(_state(key, keys[key], f"{answer.path(name)}.{key}") is False for key in SWITCHES.intersection(keys))
+    weights = {key: _weight(key, keys[key], f"{answer.path(name)}.{key}") for key in SWITCHES.intersection(keys)}
+    for key, weight in weights.items():
+        if weight not in (None, 0, 1):
+            detail = f"{answer.path(name)}.{key} is {weight:g}, and packer cannot tell whether that weighs the loss."
+            raise InvalidRecord("malformed", detail, f"Move it to {answer.place} if it does, or else remove it")
+    return 0 in weights.values()
 
 
 def require_labels_agree(fields: Fields) -> None:
@@ -99,14 +108,38 @@ def verdict_of(fields: Fields) -> bool | None:
     return as_number(fields.get(*LABEL)) == 1
 
 
-def record_has_loss(record: Fields, transcript: Transcript) -> bool:
+def record_weight(record: Fields, transcript: Transcript) -> float:
     """A record's column may have a switch's name and mean something else, as `loss: 2.3` does. That stays unread."""
     for name in filter(SWITCHES.__contains__, record.keys):
-        is_kept = record.path(name) in transcript.options.keep
-        if (state := _state(name, record.peek(name), record.path(name), is_kept)) is not None:
-            record.get(name)
-            transcript.switch(record.place, state)
-    return transcript.is_on(record)
+        value, path = record.peek(name), record.path(name)
+        is_named = name in WEIGHTS and value != "" and "weight" in transcript.options.columns
+        weight = _required_weight(name, value, path) if is_named else _weight(name, value, path)
+        if weight is None:
+            continue
+        record.get(name)
+        if weight not in (0, 1) and name == "weight":
+            _require_kept(weight, path, transcript)
+            weight = 1
+        elif weight not in (0, 1) and is_left_to_trainer(path, transcript):
+            weight = 1
+        transcript.switch(record.place, weight)
+    return transcript.switches.get(record.place, 1)
+
+
+def _require_kept(weight: float, path: str, transcript: Transcript) -> None:
+    """A record's `weight` may as well be in kilograms. --column weight would have made it a `loss_weight`."""
+    if path not in transcript.options.keep:
+        detail = f"{path} is {weight:g}, and packer cannot tell whether that weighs the loss."
+        way_out = f"Pass {column_flags(('weight', path))} if it does. If it means something else, pass --keep {path}"
+        raise InvalidRecord("malformed", detail, way_out)
+
+
+def is_left_to_trainer(path: str, transcript: Transcript) -> bool:
+    """Of a weight other than 0 and 1. If it is kept, the user's trainer may apply it, and it must not count twice."""
+    is_kept = path in transcript.options.keep and path not in transcript.options.columns.get("weight", ())
+    if is_kept:
+        transcript.findings.add("odd:kept_weight")
+    return is_kept
 
 
 def read_message_masks(record: Fields, count: int, path: str, transcript: Transcript) -> None:
@@ -123,35 +156,33 @@ def read_message_masks(record: Fields, count: int, path: str, transcript: Transc
         transcript.findings.add("changed:message_mask_applied")
         for index, value in enumerate(values):
             if value is not None:
-                transcript.switch(f"{path}[{index}]", _required_state(name, value, f"{key}[{index}]", is_kept))
+                weight = _required_weight(name, value, f"{key}[{index}]")
+                is_left = weight not in (0, 1) and is_left_to_trainer(key, transcript)
+                transcript.switch(f"{path}[{index}]", 1 if is_left else weight)
 
 
-def require_usable_weight(weight: float, path: str, is_kept: bool) -> None:
-    """A kept weight reaches the trainer, which can apply it."""
-    if weight < 0:
-        raise InvalidRecord("malformed", f"{path} is {weight:g}; a weight cannot be negative.")
-    if weight not in (0, 1) and not is_kept:
-        way_out = "Make it 0 or 1"
-        if "." not in path:
-            way_out += f", or pass --keep {path.partition('[')[0]} and apply it in your trainer"
-        raise InvalidRecord("malformed", f"{path} is {weight:g}, but a token's weight can only be 0 or 1.", way_out)
+def require_in_range(weight: float, path: str) -> None:
+    if not 0 <= weight <= MAX_WEIGHT:
+        raise InvalidRecord("malformed", f"{path} is {weight!s:.60}; a weight must be from 0 to {MAX_WEIGHT:,}.")
 
 
-def _state(name: str, value: Any, path: str, is_kept: bool = False) -> bool | None:
-    """Whether this value leaves the loss on. None if it is no value for this switch."""
-    if (number := as_number(value)) is None or number != number:
+def _weight(name: str, value: Any, path: str) -> float | None:
+    """What this value multiplies the loss by. None if it is no value for this switch."""
+    if (number := as_number(value)) is None:
         return None
     if name in WEIGHTS or name in MESSAGE_WEIGHTS:
-        require_usable_weight(number, path, is_kept)
+        require_in_range(number, path)
     elif number not in (0, 1):
         return None
-    return number == 0 if name == "masked" else number != 0
+    return 1 - number if name == "masked" else number
 
 
-def _required_state(name: str, value: Any, path: str, is_kept: bool = False) -> bool:
-    if (state := _state(name, value, path, is_kept)) is None:
-        raise InvalidRecord("malformed", f"{path} is {value!r:.60}; loss is on or off, so it must be 0 or 1.")
-    return state
+def _required_weight(name: str, value: Any, path: str) -> float:
+    if (weight := _weight(name, value, path)) is None:
+        is_weight = name in WEIGHTS or name in MESSAGE_WEIGHTS
+        wanted = "it must be a number" if is_weight else "loss is on or off, so it must be 0 or 1"
+        raise InvalidRecord("malformed", f"{path} is {value!r:.60}; {wanted}.")
+    return weight
 
 
 def with_details(fragments: list[Fragment], message: Fields, *names: str) -> list[Fragment]:
@@ -163,22 +194,22 @@ def with_details(fragments: list[Fragment], message: Fields, *names: str) -> lis
     ranges = [_range_of(detail, len(text)) for detail in message.children(*names)]
     for trained, start, end in sorted(ranges, reverse=True):  # where two overlap, the one without loss is laid last
         mask[start:end] = bytes([trained]) * (end - start)
-    start = 0
-    for fragment in fragments:
-        if not fragment.has_loss:
-            mask[start : start + len(fragment.value)] = bytes(len(fragment.value))
-        start += len(fragment.value)
-    runs = (run.span() for run in re.finditer(b"\0+|\1+", mask))
-    return [Fragment(text[start:end], bool(mask[start])) for start, end in runs] or fragments
+    parts, start = [], 0
+    for value, weight in fragments:
+        for run in re.finditer(b"\0+|\1+", mask[start : start + len(value)]):
+            parts.append(Fragment(value[run.start() : run.end()], weight * run[0][0]))
+        start += len(value)
+    runs = groupby(parts, lambda part: part.weight)
+    return [Fragment("".join(part.value for part in run), weight) for weight, run in runs] or fragments
 
 
 def _range_of(detail: Fields, length: int) -> tuple[bool, int, int]:
     first, last = as_number(detail.get("beginoffset")), as_number(detail.get("endoffset"))
-    trained = _state("train", detail.get("train"), detail.path("train"))
+    trained = _weight("train", detail.get("train"), detail.path("train"))
     if first is None or last is None or trained is None or first % 1 or last % 1 or not 0 <= first <= last + 1:
         wanted = "`train`, a `begin_offset`, and an `end_offset` that does not lie before it"
         raise InvalidRecord("malformed", f"{detail.place} must have {wanted}.")
-    return trained, int(min(first, length)), int(min(last + 1, length))
+    return bool(trained), int(min(first, length)), int(min(last + 1, length))
 
 
 def label_of(value: Any) -> bool | None:

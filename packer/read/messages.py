@@ -20,7 +20,7 @@ from packer.read.fields import (
     structure,
     wrong_type,
 )
-from packer.read.loss import SWITCHES, has_loss, with_details
+from packer.read.loss import SWITCHES, weight_of, with_details
 from packer.read.parts import are_parts, read_result, refuse_media, split_parts, text_fragments
 from packer.read.tools import add_calls_in_text, call_of, read_call, read_calls, read_tools, result_text
 from packer.read.transcript import Fragment, Message, Transcript
@@ -132,11 +132,11 @@ def _add_message(entry: Fields, transcript: Transcript) -> None:
     if has_more and role == "system":
         _add_system_tools(last, entry, transcript)
 
-    muted = not has_loss(entry, transcript)
+    weight = weight_of(entry, transcript)
     if role == "system" and not last.text() and len(transcript.tools) + len(transcript.variables) > carried:
         return  # it was only there to carry tools or variables
     for message in messages:
-        message.muted |= muted
+        message.weight *= weight
         transcript.add(message)
 
 
@@ -210,7 +210,7 @@ def _apply_channel(message: Message, entry: Fields, transcript: Transcript) -> N
             detail = f"{entry.place} calls Harmony's built-in {recipient}, which a template would write as a function."
             raise InvalidRecord("not_rendered", detail, "Pass --strip tools, or write it as a call to a function")
         call = call_of(recipient.removeprefix("functions."), message.text(), None)
-        message.calls = [Fragment(call, all(fragment.has_loss for fragment in message.texts))]
+        message.calls = [Fragment(call, min((fragment.weight for fragment in message.texts), default=1))]
         message.texts, message.is_lone_call = [Fragment("")], True
     elif channel == "analysis":
         message.thoughts += message.texts
@@ -235,10 +235,10 @@ def _add_system_tools(message: Message, entry: Fields, transcript: Transcript) -
 def _add_item(item: Fields, transcript: Transcript) -> None:
     kind = item.get("type")
     item.in_answer = kind not in RESULT_ITEMS
-    message = Message("assistant", item.place, muted=not has_loss(item, transcript))
+    message = Message("assistant", item.place, weight=weight_of(item, transcript))
     if kind in RESULT_ITEMS:
         result = read_result(item, transcript)
-        result.muted = message.muted
+        result.weight = message.weight
         transcript.add(result)
     elif kind in CALL_ITEMS:
         message.texts, message.calls, message.is_lone_call = [Fragment("")], [read_call(item, transcript)], True
@@ -250,7 +250,7 @@ def _add_item(item: Fields, transcript: Transcript) -> None:
         fragments = text_fragments(item, transcript, "content" if item.peek("content") else "summary")
         thoughts = [fragment for fragment in fragments if fragment.value]
         for thought in thoughts:
-            transcript.add(Message("assistant", item.place, [], [thought], muted=message.muted, is_unfinished=True))
+            transcript.add(Message("assistant", item.place, [], [thought], weight=message.weight, is_unfinished=True))
         if item.get("encryptedcontent") and not thoughts:
             transcript.findings.add("changed:encrypted_reasoning_dropped")
 
@@ -264,4 +264,4 @@ def _add_pair(pair: Fields, transcript: Transcript) -> None:
     transcript.add_text("user", pair.text_or_number(transcript.findings, *PROMPT), path)
     answer = transcript.add_text("assistant", pair.text_or_number(transcript.findings, *ANSWER), path)
     answer.thoughts = text_fragments(pair, transcript, *REASONING)
-    answer.muted |= not has_loss(pair, transcript)
+    answer.weight *= weight_of(pair, transcript)

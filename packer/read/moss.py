@@ -139,12 +139,12 @@ def as_moss(conversation: Conversation) -> MossConversation:
     has_system = bool(messages) and messages[0]["role"] == "system"
     rest = messages[has_system:]
     alternates = [message["role"] for message in rest] == ["user", "assistant"] * (len(rest) // 2)
-    has_more = conversation.tools or conversation.documents or conversation.muted_text
+    has_more = conversation.tools or conversation.documents or conversation.weighted_text
     if not alternates or has_more or any("tool_calls" in message for message in rest):
         raise InvalidRecord(
             "not_rendered",
             "MOSS markup holds only a system message and pairs of question and answer; it has no place for the "
-            "record's tools, documents, other messages or masks within an answer.",
+            "record's tools, documents, other messages or masks and weights within an answer.",
             "Use --chat-template model",
         )
     turns: list[Sequence[str]] = []
@@ -156,7 +156,9 @@ def as_moss(conversation: Conversation) -> MossConversation:
     # A question is the first field of its turn, and an answer the other four.
     owners = [index + has_system for question in range(0, len(rest), 2) for index in (question, *[question + 1] * 4)]
     muted = {number for number, index in enumerate(owners) if index in conversation.muted}
-    return MossConversation(instruction, turns, muted=muted)
+    weights = conversation.weights or {}
+    by_field = {number: weights[index] for number, index in enumerate(owners) if index in weights}
+    return MossConversation(instruction, turns, muted=muted, weights=by_field)
 
 
 def _commands(text: str) -> list[str]:

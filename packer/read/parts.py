@@ -4,7 +4,7 @@ from typing import Any
 
 from packer.errors import InvalidRecord
 from packer.read.fields import CALL_ID, MEDIA, Fields, plain_key, wrong_type
-from packer.read.loss import has_loss
+from packer.read.loss import weight_of
 from packer.read.tools import call_of, function_of, read_call, read_calls, result_text
 from packer.read.transcript import Fragment, Message, Transcript
 
@@ -30,7 +30,7 @@ def split_parts(message: Message, parts: list, path: str, owner: Fields, transcr
         kind = _kind(part)
         if kind in RESULT_KINDS or kind.endswith("toolresult"):
             result = read_result(part.child(kind) if part.find(kind) else part, transcript)
-            result.muted |= not has_loss(part, transcript)
+            result.weight *= weight_of(part, transcript)
             messages += [result, Message(message.role, message.path)]
         else:
             _add_part(messages[-1], part, kind, path, transcript)
@@ -47,26 +47,26 @@ def _kind(part: Fields) -> str:
 
 
 def _add_part(message: Message, part: Fields, kind: str, path: str, transcript: Transcript) -> None:
-    loss = has_loss(part, transcript)
+    weight = weight_of(part, transcript)
     if kind in TEXT_KINDS:
         fragments = message.thoughts if part.get("thought") is True else message.texts
-        fragments.append(Fragment(part.text_or_number(transcript.findings, *TEXT, "refusal"), loss))
+        fragments.append(Fragment(part.text_or_number(transcript.findings, *TEXT, "refusal"), weight))
     elif kind in THOUGHT_KINDS:
-        message.thoughts += [Fragment(text, loss and own) for text, own in _thoughts(part, kind, transcript)]
+        message.thoughts += [Fragment(text, weight * own) for text, own in _thoughts(part, kind, transcript)]
     elif kind in CALL_KINDS:
         inner = ("value", kind)
         calls = read_calls(part.get(*inner), part.path(*inner), part, transcript) if part.peek(*inner) else None
-        message.calls += [Fragment(call, loss and own) for call, own in calls or [read_call(part, transcript)]]
+        message.calls += [Fragment(call, weight * own) for call, own in calls or [read_call(part, transcript)]]
     elif kind == "executablecode":
         code = part.child(kind)
         arguments = {"language": code.text("language") or "PYTHON", "code": code.required_text("code")}
-        message.calls.append(Fragment(call_of("code_execution", arguments, code.get("id")), loss))
+        message.calls.append(Fragment(call_of("code_execution", arguments, code.get("id")), weight))
     elif kind == "json":
-        message.texts.append(Fragment(result_text(part.get("json")), loss))
+        message.texts.append(Fragment(result_text(part.get("json")), weight))
     elif kind == "guardcontent":
-        message.texts.append(Fragment(part.child(kind).child("text").required_text("text"), loss))
+        message.texts.append(Fragment(part.child(kind).child("text").required_text("text"), weight))
     elif kind == "citationscontent":
-        message.texts += [Fragment(text, loss) for text, _ in text_fragments(part.child(kind), transcript, "content")]
+        message.texts += [Fragment(text, weight) for text, _ in text_fragments(part.child(kind), transcript, "content")]
     elif kind in ("systemcontent", "developercontent"):
         _add_harmony_header(message, part, transcript)
     elif kind in ("inlinedata", "filedata"):

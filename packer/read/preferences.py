@@ -34,7 +34,7 @@ from packer.read.fields import (
     structure,
 )
 from packer.read.layouts import add_conversation, add_prompt, read_chat
-from packer.read.loss import label_of, record_has_loss, require_labels_agree
+from packer.read.loss import label_of, record_weight, require_labels_agree
 from packer.read.messages import add_messages, are_turns, as_message_list, holds_conversation
 from packer.read.moss import as_messages, read_moss
 from packer.read.parts import refuse_media
@@ -51,9 +51,10 @@ def parse_any_preference(value: Any, task: str, options: ReadOptions, findings: 
     if options.columns:
         apply_columns(record, transcript)
     refuse_media(record)
-    has_loss = record_has_loss(record, transcript)
+    weight = record_weight(record, transcript)
     preference = _read_pair(record, transcript) if task == "dpo" else _read_labelled(record, transcript)
-    if not has_loss:
+    preference.weight = weight
+    if not weight:
         raise OfNoUse("nothing_trained", "the record switches its loss off.")
     finish(record, [side for side in preference.sides if isinstance(side, Conversation)], transcript, has_label=True)
     return preference
@@ -130,7 +131,7 @@ def _add_record(record: Fields, names: tuple[str, ...], owner: Fields, into: Tra
     if (listed := as_message_list(side.peek(*MESSAGES))) and not _is_whole(listed):
         _add_given_prompt(record, owner, into)
     refuse_media(side)
-    if read_chat(side, into, record_has_loss(side, into)) is None:
+    if read_chat(side, into, record_weight(side, into)) is None:
         detail = f"`{side.place}` is a record whose keys ({keys_of(side)}) match no layout."
         raise InvalidRecord("unknown_layout", detail, "Name its prompt and both answers with --column NAME=PATH")
     return True
@@ -212,7 +213,7 @@ def _add_given_prompt(record: Fields, owner: Fields, into: Transcript) -> None:
         raise missing_prompt(record)
     if into.messages and into.messages[-1].role == "assistant":
         into.messages = without_answer(into.messages, _chosen_messages(record, into))
-    into.mute_all()
+    into.weigh_all(0)
 
 
 def _chosen_messages(record: Fields, beside: Transcript) -> list[Message]:
@@ -262,6 +263,11 @@ def _with_prompt(conversation: Conversation, start: int, whose: str) -> Conversa
     conversation.muted = {index for index in answers if index < start or index in conversation.muted}
     if len(conversation.muted) == len(answers):
         raise OfNoUse("nothing_trained", f"{whose} has no answer with loss after the prompt.")
+    trained = set(answers) - conversation.muted
+    parts = (part for index in trained for part in (conversation.weighted_text or {}).get(index, ()))
+    if trained.intersection(conversation.weights or ()) or any(part.weight for part in parts):
+        detail = f"{whose} has a weight on an answer, but a preference is judged as a whole."
+        raise InvalidRecord("malformed", detail, "Give the whole record a `loss_weight` in its place")
     return conversation
 
 

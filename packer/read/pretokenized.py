@@ -9,7 +9,7 @@ import numpy as np
 from packer.errors import InvalidRecord
 from packer.model import NO_LOSS, Pretokenized
 from packer.read.fields import Fields, structure, wrong_type
-from packer.read.loss import require_usable_weight
+from packer.read.loss import is_left_to_trainer, require_in_range
 from packer.read.transcript import Transcript
 
 IDS = ("inputids", "tokens")
@@ -37,11 +37,11 @@ def _samples(record: Fields, transcript: Transcript) -> Pretokenized | list[Pret
     ids = _numbers(values, path, {int})
     if len(ids) and not 0 <= ids.min() <= ids.max() < 2**31:
         raise InvalidRecord("malformed", f"{path} holds a number that cannot be a token id.")
-    trained, edges = _trained(record, ids, transcript), _edges(record, ids)
+    weights, edges = _weights(record, ids, transcript), _edges(record, ids)
     ids = ids.astype(np.int32)
     if edges is None:
-        return Pretokenized(ids, trained)
-    return [Pretokenized(ids[start:end], trained[start:end]) for start, end in pairwise(edges)]
+        return Pretokenized(ids, weights)
+    return [Pretokenized(ids[start:end], weights[start:end]) for start, end in pairwise(edges)]
 
 
 def _group(record: Fields, rollouts: list, transcript: Transcript) -> list[Pretokenized]:
@@ -70,8 +70,8 @@ def _group(record: Fields, rollouts: list, transcript: Transcript) -> list[Preto
     return samples
 
 
-def _trained(record: Fields, ids: np.ndarray, transcript: Transcript) -> np.ndarray:
-    """A token has loss if every mask gives it some, as in TRL."""
+def _weights(record: Fields, ids: np.ndarray, transcript: Transcript) -> np.ndarray:
+    """A token has loss if every mask gives it some, as in TRL. Weights multiply."""
     masks = {name: _mask(record, name, ids) for name in MASKS if name in record.keys and record.peek(name) != ""}
     if "labels" in masks and "lossmask" in masks and (masks["labels"][1:] != masks["lossmask"][1:]).any():
         raise InvalidRecord("malformed", "labels and loss_mask disagree on which tokens have loss.")
@@ -79,13 +79,17 @@ def _trained(record: Fields, ids: np.ndarray, transcript: Transcript) -> np.ndar
         if not _has_one_a_token(record, name, ids):
             continue
         weights = _per_token(record, name, ids)
-        masks[name] = weights != 0
         if not _is_binary(weights):
-            lowest = weights[(weights != 0) & (weights != 1)].min()
-            require_usable_weight(lowest, record.path(name), record.path(name) in transcript.options.keep)
+            for place in (weights.argmin(), weights.argmax()):  # both find a NaN
+                require_in_range(weights[place], f"{record.path(name)}[{place}]")
+            if is_left_to_trainer(record.path(name), transcript):
+                weights = weights != 0
+            else:
+                transcript.findings.add("changed:weighted")
+        masks[name] = weights
     if not masks:
         raise InvalidRecord("malformed", f"{record.path(*IDS)} comes with neither labels nor loss_mask.")
-    return reduce(np.logical_and, masks.values())
+    return reduce(np.multiply, masks.values())
 
 
 def _mask(record: Fields, name: str, ids: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import msgspec
 from packer.errors import InvalidRecord
 from packer.model import Conversation, Json, JsonText
 from packer.read.fields import CALL_ID, EMPTY, QUOTED, Fields, from_text, plain_key, structure, unpacked, wrong_type
-from packer.read.loss import has_loss
+from packer.read.loss import weight_of
 from packer.read.transcript import Fragment, Message, Transcript
 
 SCHEMA = ("inputschema", "parametersjsonschema", "parameters")
@@ -185,7 +185,7 @@ def read_call(outer: Fields, transcript: Transcript) -> Fragment:
         raise wrong_type(holder.path(*ARGUMENTS), arguments, "an object or JSON text")
     if is_custom and isinstance(arguments, str):
         arguments = {"input": arguments}
-    call = Fragment(call_of(name, arguments, outer.get(*CALL_ID)), has_loss(outer, transcript))
+    call = Fragment(call_of(name, arguments, outer.get(*CALL_ID)), weight_of(outer, transcript))
     if arguments in (None, "") and "tools" not in transcript.options.strip:
         for fields in (function, outer):
             if key := next((key for key in fields.unread() if plain_key(key) not in BESIDE_A_CALL), None):
@@ -204,9 +204,9 @@ def require_sound_arguments(transcript: Transcript) -> None:
     if transcript.is_to_avoid or "tools" in transcript.options.strip:
         return
     for message in transcript.messages:
-        for call, is_trained in [] if message.muted else message.calls:
+        for call, weight in message.calls if message.weight else []:
             arguments = call["function"]["arguments"]
-            if is_trained and isinstance(arguments, str) and not is_json_object(arguments):
+            if weight and isinstance(arguments, str) and not is_json_object(arguments):
                 detail = f"the arguments of a call in {message.path} are not a JSON object: {arguments!r:.60}."
                 raise InvalidRecord("malformed", detail, "Mend them, or give that message `weight: 0`")
 
@@ -261,8 +261,8 @@ def _unwrapped(result: Message, transcript: Transcript) -> list[Message]:
     texts = BETWEEN_RESULTS.split(text.removeprefix(OPENING).removesuffix(CLOSING))
     if len(texts) > 1:  # one id and one name cannot be those of all
         result = replace(result, name=None, call_id=None)
-    loss = all(fragment.has_loss for fragment in result.texts)
-    return [replace(result, texts=[Fragment(text.strip(), loss)]) for text in texts]
+    weight = min(fragment.weight for fragment in result.texts)
+    return [replace(result, texts=[Fragment(text.strip(), weight)]) for text in texts]
 
 
 def _in_order(results: list[Message], calls: list[Json], transcript: Transcript) -> list[Message]:

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from packer.errors import InvalidRecord
-from packer.model import Conversation, Json
+from packer.model import Conversation, Json, MessageWeights, WeightedText
 from packer.read.fields import ASKING, Fields
 from packer.tags import is_empty
 
@@ -23,13 +23,13 @@ class ReadOptions:
 
 
 class Fragment(NamedTuple):
-    """A text, a thought or a call of a message. Each has its own switch of loss."""
+    """A text, a thought or a call of a message. Each has its own weight, which is 0 if its loss is off."""
 
     value: Any
-    has_loss: bool = True
+    weight: float = 1
 
 
-HAS_LOSS = attrgetter("has_loss")
+WEIGHT = attrgetter("weight")
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Message:
     calls: list[Fragment] = field(default_factory=list)
     name: str | None = None
     call_id: str | None = None
-    muted: bool = False
+    weight: float = 1
     # Some layouts give the thought, the text and each call of one answer as entries of their own.
     is_unfinished: bool = False  # a thought or a commentary, so the next entry goes on with the answer
     is_lone_call: bool = False
@@ -64,15 +64,15 @@ class Message:
         return message
 
     def absorb(self, later: "Message") -> None:
-        """Join the next entry of the same answer. The switch of its last entry is that of the whole answer."""
-        if self.muted and not later.muted:
+        """Join the next entry of the same answer. The weight of its last entry is that of the whole answer."""
+        if later.weight and self.weight != later.weight:
             for fragments in (self.texts, self.thoughts, self.calls):
-                fragments[:] = [Fragment(fragment.value, False) for fragment in fragments]
-        self.muted = later.muted
+                fragments[:] = [Fragment(value, own * self.weight / later.weight) for value, own in fragments]
+        self.weight = later.weight
         if self.text() and later.text():
-            self.texts.append(Fragment("\n\n", self.texts[-1].has_loss))
+            self.texts.append(Fragment("\n\n", self.texts[-1].weight))
         if self.thoughts and later.thoughts:
-            self.thoughts.append(Fragment("\n\n", self.thoughts[-1].has_loss))
+            self.thoughts.append(Fragment("\n\n", self.thoughts[-1].weight))
         self.thoughts += later.thoughts
         self.texts += later.texts
         self.calls += later.calls
@@ -88,7 +88,7 @@ class Transcript:
     tools: list[Json] = field(default_factory=list)
     variables: Json = field(default_factory=dict)
     documents: list[Json] = field(default_factory=list)
-    switches: dict[str, bool] = field(default_factory=dict)  # loss that is explicitly on or off, by its place
+    switches: dict[str, float] = field(default_factory=dict)  # by place: 0 if loss is explicitly off, more if on
     is_to_avoid: bool = False  # whether the answer is a rejected one, or is labelled false
 
     def add(self, message: Message) -> None:
@@ -96,50 +96,60 @@ class Transcript:
             raise InvalidRecord(
                 "malformed", f"{message.path} is a {message.role} message, but holds reasoning or a tool call."
             )
-        message.muted |= not self.switches.get(message.path, True)
+        message.weight *= self.switches.get(message.path, 1)
         if not (self.messages and _is_one_answer(earlier := self.messages[-1], message)):
             self.messages.append(message)
             return
-        if message.muted and not earlier.muted:
+        if earlier.weight and not message.weight:
             self.findings.add("changed:whole_answer_muted")
         if earlier.text() and message.text():
             self.findings.add("changed:commentary_joined")
         earlier.absorb(message)
 
     def add_text(self, role: str, text: str, path: str) -> Message:
-        self.messages.append(message := Message(role, path, [Fragment(text)], muted=not self.switches.get(path, True)))
+        self.messages.append(message := Message(role, path, [Fragment(text)], weight=self.switches.get(path, 1)))
         return message
 
-    def switch(self, place: str, has_loss: bool) -> None:
-        self.switches[place] = has_loss and self.switches.get(place, True)
+    def switch(self, place: str, weight: float) -> None:
+        self.switches[place] = self.counted(weight) * self.switches.get(place, 1)
+
+    def counted(self, weight: float) -> float:
+        """The summary tells how many records have a weight of their own."""
+        if weight not in (0, 1):
+            self.findings.add("changed:weighted")
+        return weight
 
     def is_on(self, fields: Fields) -> bool:
         """Whether nothing has switched off the loss of this record, message or part."""
-        return not self.switches or self.switches.get(fields.place, True)
+        return not self.switches or self.switches.get(fields.place, 1) > 0
 
-    def mute_all(self) -> None:
+    def weigh_all(self, weight: float) -> None:
         for message in self.messages:
-            message.muted = True
-            self.switch(message.path, False)
+            message.weight *= weight
+            self.switch(message.path, weight)
 
     def conversation(self) -> Conversation:
         conversation = Conversation([message.in_form() for message in self.messages], self.tools or None)
         conversation.variables = self.variables or None
         conversation.documents = self.documents or None
-        muted_text = {}
+        weights, weighted_text = {}, {}
         for index, message in enumerate(self.messages):
-            if message.muted:
+            if not message.weight:
                 conversation.muted.add(index)
             elif message.role == "assistant" and self._teaches_silence(message):
                 conversation.muted.add(index)
                 self.findings.add("changed:empty_answer_muted")
-            elif not all(map(HAS_LOSS, message.texts + message.thoughts + message.calls)):
-                ranges = self._muted_ranges(message)
-                if ranges is None:
+            elif message.weight != 1 or not {1}.issuperset(
+                map(WEIGHT, message.texts + message.thoughts + message.calls)
+            ):
+                own, ranges = self._weights_of(message)
+                if not own.whole:
                     conversation.muted.add(index)
-                elif ranges:
-                    muted_text[index] = ranges
-        conversation.muted_text = muted_text or None
+                elif own != MessageWeights():
+                    weights[index] = own
+                if ranges:
+                    weighted_text[index] = ranges
+        conversation.weights, conversation.weighted_text = weights or None, weighted_text or None
         return conversation
 
     def _teaches_silence(self, answer: Message) -> bool:
@@ -147,28 +157,40 @@ class Transcript:
             return False
         return not (self.switches.get(answer.path) or self.switches.get(""))  # the record's place is ""
 
-    def _muted_ranges(self, message: Message) -> list[tuple[int, int]] | None:
-        """Of a message with some loss switched off: the ranges of its text that have none, or None for all of it."""
-        beside_text = {"reasoning": message.thoughts, "tools": message.calls}
-        staying = {kind: fragments for kind, fragments in beside_text.items() if kind not in self.options.strip}
-        everything = chain(message.texts, *staying.values())
-        has_loss = any(fragment.value and fragment.has_loss for fragment in everything)
-        if message.role != "assistant" or not has_loss:
-            return None
-        for kind, fragments in staying.items():
-            if any(fragment.value and not fragment.has_loss for fragment in fragments):
-                raise InvalidRecord(
-                    "malformed",
-                    f"{message.path} switches loss off for {'a call' if kind == 'tools' else kind} but not for the "
-                    "rest of the answer; packer can do so only for text, or for a whole answer.",
-                    f"Take it out with --strip {kind}",
-                )
+    def _weights_of(self, message: Message) -> tuple[MessageWeights, list[WeightedText]]:
+        """Its own, and those of its text. A weight that all its parts have is that of the whole, with its markup."""
+        thoughts = [] if "reasoning" in self.options.strip else message.thoughts
+        calls = [] if "tools" in self.options.strip else message.calls
+        weights = {weight for value, weight in chain(message.texts, thoughts, calls) if value}
+        if len(weights) <= 1 or (message.role != "assistant" and 0 in weights):
+            lowest = min(weights or map(WEIGHT, message.texts + message.thoughts + message.calls), default=1)
+            return MessageWeights(message.weight * lowest), []
+        if message.role != "assistant":
+            detail = f"the parts of {message.path} differ in their weights, which only those of an answer can."
+            raise InvalidRecord("malformed", detail, "Give the weight to the whole message")
         ranges, start = [], 0
-        for text, text_has_loss in message.texts:
-            if text and not text_has_loss:
-                ranges.append((start, start + len(text)))
+        for text, weight in message.texts:
+            if text and weight != 1:
+                ranges.append(WeightedText(start, start + len(text), weight))
             start += len(text)
-        return ranges
+        beside_text = _one_weight(thoughts, "reasoning", message.path), _one_weight(calls, "tools", message.path)
+        return MessageWeights(message.weight, *beside_text), ranges
+
+
+def _one_weight(fragments: list[Fragment], kind: str, path: str) -> float:
+    """Of an answer's thoughts or of its calls. The template writes these, so packer cannot tell them apart."""
+    weights, what = {weight for value, weight in fragments if value}, "a call" if kind == "tools" else kind
+    if 0 in weights:
+        raise InvalidRecord(
+            "malformed",
+            f"{path} switches loss off for {what} but not for the rest of the answer; packer can do so only for text, "
+            "or for a whole answer.",
+            f"Take it out with --strip {kind}",
+        )
+    if len(weights) > 1:
+        parts = "calls" if kind == "tools" else "thoughts"
+        raise InvalidRecord("malformed", f"the {parts} of {path} differ in their weights.", "Give them all one weight")
+    return max(weights, default=1)
 
 
 def _is_one_answer(earlier: Message, later: Message) -> bool:
@@ -177,7 +199,7 @@ def _is_one_answer(earlier: Message, later: Message) -> bool:
     if earlier.is_unfinished:
         return True
     is_bare_call = later.is_lone_call and not later.thoughts and later.name is None and later.call_id is None
-    return is_bare_call and (later.muted or not earlier.muted)
+    return is_bare_call and (earlier.weight > 0 or not later.weight)
 
 
 def without_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:

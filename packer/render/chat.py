@@ -43,7 +43,7 @@ class Drafter:
         rough = may_be_rough and (bool(mentioned) or (template.prompt.reads_details and count > MANY_MESSAGES))
         # Whether a record is within the limit must not depend on the path that it takes.
         is_near_limit = (MAX_STEPS - steps.left) * count * RENDERINGS_A_MESSAGE > MAX_STEPS
-        is_unusual = rough or mentioned or is_near_limit or conversation.muted_text or conversation.documents
+        is_unusual = rough or mentioned or is_near_limit or conversation.weighted_text or conversation.documents
         places = self._searcher.places(conversation, text) if self._replays and not is_unusual else None
         if not places or not (keys := self._keys(conversation, text, places)):
             return template.draft(conversation, text, steps, self._cutter, rough).draft

@@ -30,7 +30,7 @@ class Origin(NamedTuple):
     message: int
     kind: str
     text: str
-    place: int | None = None  # in a content of which some has no loss: where the text, with its white space, starts
+    place: int | None = None  # in a content with weighted parts: where the text, with its white space, starts
 
 
 class Anchor(NamedTuple):
@@ -61,7 +61,7 @@ class Marked:
             number = number * 7919 + len(rendering)
             self._mark = f"@{number}^"
         self.tags, self._spelled, self._way = tags, spelled, way
-        self._muted_text = conversation.muted_text or {}
+        self._weighted_text = conversation.weighted_text or {}
         self.origins: list[Origin] = []
 
         messages = []
@@ -106,21 +106,21 @@ class Marked:
         return marked
 
     def _parts(self, index: int, role: str, kind: str, text: str) -> Iterator[str]:
-        """The text, marked in parts: it is cut at the template's tags, and where its loss goes off or on."""
+        """The text, marked in parts: it is cut at the template's tags, and where its weight changes."""
         tags = [match.span() for match in self.tags.finditer(text)] if role in self._way.cut_roles else []
-        muted = self._muted_text.get(index, []) if kind == TEXT else []
-        if not tags and not muted:
+        parts = [part[:2] for part in self._weighted_text.get(index, ())] if kind == TEXT else []
+        if not tags and not parts:
             yield self._wrap(Origin(index, kind, text))
             return
         last_tag_start = tags[-1][0] if tags else 0
         tag_ends = dict(tags)  # by their starts
-        edges = sorted({0, len(text), *(edge for span in tags + muted for edge in span)})
+        edges = sorted({0, len(text), *(edge for span in tags + parts for edge in span)})
         tag_end = 0
         for start, end in pairwise(edges):
             part, tag_end = text[start:end], tag_ends.get(start, tag_end)
             # Templates part an answer at a tag to tell its reasoning from its reply.
             is_reasoning = role == "assistant" and end <= last_tag_start
-            origin = Origin(index, REASONING if is_reasoning else kind, part, start if muted else None)
+            origin = Origin(index, REASONING if is_reasoning else kind, part, start if parts else None)
             is_in_tag = end <= tag_end
             yield part if is_in_tag else self._wrap(origin)
 

@@ -40,7 +40,7 @@ class Outliner:
         self._position = 0
         self._spans: list[tuple[Role, int]] = []
         self._sizes: list[int] = []
-        self._muted_parts: list[int] = []
+        self._part_weights: list[tuple[int, float]] = []
 
     def outline(
         self, answers: list[Answer], warnings: list[tuple[int, Warn]], length: int
@@ -61,7 +61,7 @@ class Outliner:
         ends = list(accumulate(self._sizes))
         by_span = [(min(bisect_right(ends, position), len(ends) - 1), warning) for position, warning in warnings]
         outline = Outline.of(self._spans, turn_ends_of(self._rendering.conversation.messages, answer_ends), by_span)
-        outline.answer_ends, outline.muted_parts = answer_ends, self._muted_parts
+        outline.answer_ends, outline.part_weights = answer_ends, self._part_weights
         return outline, self._sizes
 
     def _add(self, end: int, role: Role, message: int) -> None:
@@ -119,14 +119,14 @@ class Outliner:
         """It is cut where its role changes, and around each part that the record has marked."""
         after_thought = self._end_of_thought(answer)
         first_call = self._start_of_calls(answer, after_thought)
-        parts = [(start, min(end, answer.end)) for start, end in _marked_parts(self._rendering, answer)]
-        edges = {after_thought, first_call, *(edge for part in parts for edge in part)}
+        parts = [(start, min(end, answer.end), weight) for start, end, weight in _marked_parts(self._rendering, answer)]
+        edges = {after_thought, first_call, *(edge for part in parts for edge in part[:2])}
         part = 0
         for end in [*sorted(edge for edge in edges if self._position < edge < answer.end), answer.end]:
             while part < len(parts) and parts[part][1] <= self._position:
                 part += 1
             if part < len(parts) and parts[part][0] <= self._position:
-                self._muted_parts.append(len(self._spans))
+                self._part_weights.append((len(self._spans), parts[part][2]))
             if self._position < after_thought:
                 self._add(end, Role.reasoning, answer.run.message)
             else:
@@ -177,8 +177,8 @@ class Copy(NamedTuple):
     end: int
 
 
-def _marked_parts(rendering: Rendering, answer: Answer) -> list[tuple[int, int]]:
-    """Where the parts of an answer that the record has marked stand in the text: the start and the end of each.
+def _marked_parts(rendering: Rendering, answer: Answer) -> list[tuple[int, int, float]]:
+    """Where the parts of an answer that the record has marked stand in the text: each one's start, end and weight.
 
     Marks show where their words went. White space and the tags that the template acts on lie outside the marks, and
     the template may trim them or write its own. So they are looked for beside the words:
@@ -187,14 +187,14 @@ def _marked_parts(rendering: Rendering, answer: Answer) -> list[tuple[int, int]]
         text      <think>\\nEasy.\\n</think>\\n\\nZinc.
         part      <think>\\nEasy.\\n</think>             with the template's white space inside, but not that after it
     """
-    ranges = (rendering.conversation.muted_text or {}).get(answer.run.message)
+    ranges = (rendering.conversation.weighted_text or {}).get(answer.run.message)
     if not ranges:
         return []
     content = rendering.conversation.messages[answer.run.message]["content"]
     copies = sorted(_with_white_space(_words_and_tags(rendering, answer, content), content, rendering.text, answer))
     starts, ends = [copy.content_start for copy in copies], [copy.content_end for copy in copies]
-    spans: list[tuple[int, int]] = []
-    for first, after in ranges:
+    spans: list[tuple[int, int, float]] = []
+    for first, after, weight in ranges:
         own: list[tuple[int, int]] = []
         for copy in copies[bisect_right(ends, first) : bisect_left(starts, after)]:
             start = copy.start + max(first - copy.content_start, 0)
@@ -202,7 +202,7 @@ def _marked_parts(rendering: Rendering, answer: Answer) -> list[tuple[int, int]]
             if own and not rendering.text[own[-1][1] : start].strip():
                 start = own.pop()[0]
             own.append((start, end))
-        spans += own
+        spans += [(start, end, weight) for start, end in own]
     return sorted(spans)
 
 

@@ -81,11 +81,11 @@ def _before_endings(text: str, endings: tuple[str, ...]) -> str:
 
 
 def with_thoughts_apart(conversation: Conversation) -> Conversation:
-    """The same object if no thought moves. A text of which some has no loss stays as it is."""
+    """The same object if no thought moves. A text with weighted parts stays as it is."""
     moved = {}
     for index, message in enumerate(conversation.messages):
         text = message["content"] if message["role"] == "assistant" and not message.get("reasoning_content") else None
-        if not text or "<" not in text or index in (conversation.muted_text or ()):
+        if not text or "<" not in text or index in (conversation.weighted_text or ()):
             continue
         if text.endswith("</think>", 0, end := thought_end(text)):
             thought = text[:end].removesuffix("</think>").strip().removeprefix("<think>").strip()
@@ -156,7 +156,7 @@ def has_marked_up_prompt(conversation: Conversation, template: Template) -> bool
 def marked_up_draft(conversation: Conversation, template: Template, cutter: Cutter) -> Draft:
     """Of a prompt in the markup and its answer, which has been through `without_stop_markers`."""
     messages, markup = conversation.messages, template.markup
-    is_plain = not (conversation.tools or conversation.muted_text) and all(len(message) == 2 for message in messages)
+    is_plain = not (conversation.tools or conversation.weighted_text) and all(len(message) == 2 for message in messages)
     if not is_plain or [message["role"] for message in messages] != ["user", "assistant"]:
         raise _not_one_answer("the record holds more than that prompt and the text of its answer")
     prompt, answer = (message["content"] for message in messages)

@@ -14,7 +14,7 @@ that never has loss either. A token with loss has the weight 1, unless it lies i
 import json
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -255,6 +255,11 @@ class TokensFolder:
     def sample(self, number: int) -> pa.RecordBatch:
         index, line = self.place_of(number)
         return self.batch(index).slice(line, 1)
+
+    def source_of(self, number: int) -> str:
+        """The recipe's source, or outside a build the name of the data file."""
+        index, line = self.place_of(number)
+        return self.files[index].get("source") or PurePath(self.batch(index).column("source")[line].as_py()).name
 
     def describe(self, number: int) -> str:
         sample = self.sample(number)

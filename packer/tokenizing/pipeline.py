@@ -47,7 +47,7 @@ from packer.store.kept import TASK_FIELDS, kept_values, require_all
 from packer.store.tokenizer import Vocabulary
 from packer.tokenizing.fit import ChatFit, Fitting, fit_moss, fit_text, fit_whole, too_long
 from packer.tokenizing.job import Job
-from packer.tokenizing.policy import share_prompts, weighed
+from packer.tokenizing.policy import share_prompts, weigh_samples, weighed
 from packer.warning_table import Warn
 
 BATCH_BYTES = 1 << 20  # what is encoded at once stays in the processor's cache
@@ -65,6 +65,7 @@ class Record:
     content: Content | list[Pretokenized] | None = None  # a list gives one sample each
     sample_fields: list[Json] | None = None  # for each sample of a list or a pair, the kept values that are its own
     refusal: InvalidRecord | OfNoUse | None = None  # why it gives no sample
+    weight: float = 1
     train_on: str = AS_GIVEN
     markup: str = "none"
     samples: list[SampleRef] = field(default_factory=list)
@@ -142,6 +143,7 @@ class Pipeline:
         if not kept:
             return None
         samples = batch.gather([sample for record in kept for sample in record.samples])
+        weigh_samples(samples, [record.weight for record in kept for _ in record.samples], self._settings.weights)
         if self._settings.task == "dpo" and (useless := list(share_prompts(samples))):
             for pair, refusal in useless:
                 _refuse(kept[pair], refusal)
@@ -185,6 +187,7 @@ def parse_chunk(chunk: Chunk, settings: Settings, counts: Counter) -> Iterator[R
                 content = parse_record(value, options, findings)
             else:
                 content = _preference(record, value, settings, options, findings)
+            record.weight = (content[0] if isinstance(content, list) else content).weight
             if isinstance(content, list):
                 _share_out_fields(record, content, settings.keep)
             elif settings.keep:
@@ -229,7 +232,7 @@ class Drafting:
         if isinstance(content, MossConversation):
             record.train_on = train_on = self._settings.train_on or "dialogue"
             record.markup = "moss"
-            return [weighed(self._moss.draft(content), train_on, content.muted)]
+            return [weighed(self._moss.draft(content), train_on, content.muted, content.weights)]
         if isinstance(content, PlainText):
             record.train_on = "all"
             return [self._of_text(record, content.text)]
@@ -240,7 +243,7 @@ class Drafting:
 
     def chat_draft(self, conversation: Conversation, may_be_rough: bool) -> Draft:
         draft = self._chat.drafter_for(conversation).draft(conversation, may_be_rough)
-        return weighed(draft, self._train_on, conversation.muted)
+        return weighed(draft, self._train_on, conversation.muted, conversation.weights)
 
     def _of_conversation(self, record: Record, conversation: Conversation) -> tuple[Conversation, Draft]:
         """The conversation less the markup that it has written itself, and its draft. Most pass unchanged."""
@@ -255,7 +258,8 @@ class Drafting:
             bare = written.without_stop_markers(conversation, template, mutes_empty=self._settings.task == "sft")
             if written.has_marked_up_prompt(bare, template):
                 record.changes.add("already_in_markup")
-                return bare, weighed(written.marked_up_draft(bare, template, self._cutter), self._train_on, bare.muted)
+                draft = written.marked_up_draft(bare, template, self._cutter)
+                return bare, weighed(draft, self._train_on, bare.muted, bare.weights)
             if bare is not conversation:
                 record.changes.add("stop_marker_removed")
                 conversation = bare
@@ -289,14 +293,15 @@ class Drafting:
         return weighed(text_draft(text, prompt, self._facts, self._cutter, markers), "all", muted={PROMPT})
 
     def _of_ids(self, given: Pretokenized) -> Draft:
-        ids, trained = given.ids, given.trained
+        ids, weights = given.ids, given.weights
         if not len(ids):
             raise OfNoUse("nothing_trained", "it has no tokens.")
         if len(ids) > self._settings.max_length:
             raise too_long("it has", len(ids), len(ids), self._settings)
-        ends = np.append(np.flatnonzero(trained[1:] != trained[:-1]) + 1, len(ids))
+        ends = np.append(np.flatnonzero(weights[1:] != weights[:-1]) + 1, len(ids))
         draft = given_draft(ids, ends, [Warn.unknown_ids] if ids.max() >= self._vocabulary_size else [])
-        return weighed(draft, "all", muted=set(np.flatnonzero(~trained[ends - 1]).tolist()))
+        draft.outline.weights[:] = weights[ends - 1]
+        return draft
 
     def _count_unread_variables(self, conversation: Conversation) -> None:
         for name in conversation.variables or ():

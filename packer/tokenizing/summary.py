@@ -23,6 +23,7 @@ ODDITIES = {
     "float": "a float that is taken as text, so 1.50 is trained as 1.5. To keep its spelling, store it as text.",
     "result_without_call": "a tool result whose id matches no earlier call.",
     "loss_on_prompt": "a switch that turns loss on outside an answer. Only --train-on decides that.",
+    "kept_weight": "a weight that --keep leaves to your trainer. To have packer apply it, do not keep it.",
 }
 
 
@@ -170,4 +171,6 @@ class ModelFit:
             warnings.append(f"{warning_on('no_stop_token', count)} {fix_for('no_stop_token', job.settings.task)}")
         if job.settings.template_vars and not counts["markup:template"]:
             warnings.append("--template-var has no effect, since no record went through a chat template. Leave it out.")
+        if job.settings.weights and not (counts["markup:template"] or counts["markup:moss"]):
+            warnings.append("--weight has no effect, since plain text and token ids have no roles. Leave it out.")
         return warnings

@@ -82,7 +82,7 @@ def test_switches_of_loss_move_with_their_text():
     )
     conversation, _ = edit(record, BOTH, "S")
     assert conversation.messages == [system("S"), user("Q"), assistant("Wait.\n\nnoyes"), user("R"), assistant("B")]
-    assert (conversation.muted, conversation.muted_text) == ({4}, {2: [(7, 9)]})
+    assert (conversation.muted, conversation.weighted_text) == ({4}, {2: [(7, 9, 0)]})
 
 
 def test_a_stripped_moss_record_is_one_without_plugins():

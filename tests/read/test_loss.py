@@ -24,7 +24,7 @@ def test_each_switch_works_on_a_record_a_message_a_pair_and_a_part(switch):
     assert read(chat(user("Q"), assistant("A", **switch), assistant("B")))[0].muted == {1}
     assert read({"conversation": [{"input": "Q", "output": "A", **switch}]})[0].muted == {1}
     parts = [text("a"), text("bc", **switch), text("d")]
-    assert read(chat(assistant(parts), system="S"))[0].muted_text == {1: [(1, 3)]}
+    assert read(chat(assistant(parts), system="S"))[0].weighted_text == {1: [(1, 3, 0)]}
 
 
 @pytest.mark.parametrize("record", [rollout(4), moss(("a",) * 5), {"text": "Plain."}])
@@ -47,20 +47,20 @@ def detail(first, last, train):
 
 
 @pytest.mark.parametrize(
-    ("details", "muted", "muted_text"),
+    ("details", "muted", "weighted_text"),
     [
-        ([detail(0, 1, False), detail(2, 5, True)], set(), {0: [(0, 2)]}),
-        ([detail(2.0, "3", True)], set(), {0: [(0, 2), (4, 6)]}),
-        ([detail(2, 2, False), detail(0, 99, True)], set(), {0: [(2, 3)]}),
+        ([detail(0, 1, False), detail(2, 5, True)], set(), {0: [(0, 2, 0)]}),
+        ([detail(2.0, "3", True)], set(), {0: [(0, 2, 0), (4, 6, 0)]}),
+        ([detail(2, 2, False), detail(0, 99, True)], set(), {0: [(2, 3, 0)]}),
         ([detail(0, 5, True)], set(), None),
         ([detail(0, 5, False)], {0}, None),
         ([], {0}, None),
     ],
 )
-def test_train_detail_trains_only_its_ranges_and_includes_their_ends(details, muted, muted_text):
+def test_train_detail_trains_only_its_ranges_and_includes_their_ends(details, muted, weighted_text):
     conversation, _ = read(chat(assistant("ab龘def", train_detail=details)))
     assert conversation.messages == [assistant("ab龘def")]
-    assert (conversation.muted, conversation.muted_text) == (muted, muted_text)
+    assert (conversation.muted, conversation.weighted_text) == (muted, weighted_text)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_loss_that_cannot_be_switched_off_alone_is_refused_with_a_flag_that_work
         read(chat(*entries))
     assert f"--strip {kind}" in caught.value.way_out
     conversation, _ = read(chat(*entries), strip=[kind])
-    assert (conversation.muted, conversation.muted_text) == (set(), None)
+    assert (conversation.muted, conversation.weighted_text) == (set(), None)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_loss_that_cannot_be_switched_off_alone_is_refused_with_a_flag_that_work
 )
 def test_a_switch_on_the_end_of_an_answer_in_several_messages_mutes_all_of_it(entries):
     conversation, findings = read(chat(*entries))
-    assert (len(conversation.messages), conversation.muted, conversation.muted_text) == (1, {0}, None)
+    assert (len(conversation.messages), conversation.muted, conversation.weighted_text) == (1, {0}, None)
     assert findings == {"changed:whole_answer_muted"}
 
 
@@ -185,18 +185,27 @@ def test_a_records_column_with_another_meaning_stays_unread():
     assert not conversation.muted and {"unread:loss", "unread:weight"} < findings
 
 
-@pytest.mark.parametrize(
-    ("weight", "words"), [(-1, "cannot be negative"), (0.5, "only be 0 or 1"), (2, "only be 0 or 1")]
-)
-def test_a_weight_other_than_0_and_1_is_refused_wherever_it_stands(weight, words):
-    of_record = [chat(*TWO_TURNS, weight=weight), chat(*TWO_TURNS, weights=[0, 1, 0, weight])]
+@pytest.mark.parametrize("weight", [-1, float("inf"), 1e39])
+def test_a_weight_out_of_range_is_refused_wherever_it_stands(weight):
+    of_record = [chat(*TWO_TURNS, loss_weight=weight), chat(*TWO_TURNS, weights=[0, 1, 0, weight])]
     of_record.append(rollout(2, loss_weights=[1, weight]))
     answers = [assistant("A", weight=weight), assistant([text("A", loss_scale=weight)])]
     for record in (*of_record, *map(chat, answers), chat(assistant("A", metadata={"weight": weight}))):
-        with pytest.raises(InvalidRecord, match=words) as caught:
+        with pytest.raises(InvalidRecord, match="a weight must be from 0 to 1,000,000"):
             read(record)
-        if weight > 0 and record in of_record:
-            assert read(record, keep=re.findall(r"--keep (\w+)", caught.value.way_out))
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        (assistant("A", metadata={"weight": 2}), "cannot tell whether that weighs the loss"),
+        (user([text("a", weight=2), text("b")]), "which only those of an answer can"),
+        (assistant("A", reasoning_content=[text("a", weight=2), text("b")]), "the thoughts of .* differ"),
+    ],
+)
+def test_a_weight_that_packer_cannot_place_is_refused(message, words):
+    with pytest.raises(InvalidRecord, match=words):
+        read(chat(message))
 
 
 AGAINST = [

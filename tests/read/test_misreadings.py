@@ -81,7 +81,7 @@ def test_a_call_whose_arguments_may_lie_under_an_unread_key_is_refused():
 @pytest.mark.parametrize("off", [{"label": 0}, {"label": False, "train": True}, {"metadata": {"train": False}}])
 def test_a_label_or_metadata_switches_off_an_answer_or_a_part(off):
     assert read(chat(user("Q"), assistant("A", **off), assistant("B", label=1)))[0].muted == {1}
-    assert read(chat(assistant([text("a"), text("bc", **off)])))[0].muted_text == {0: [(1, 3)]}
+    assert read(chat(assistant([text("a"), text("bc", **off)])))[0].weighted_text == {0: [(1, 3, 0)]}
 
 
 @pytest.mark.parametrize(

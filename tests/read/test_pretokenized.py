@@ -16,7 +16,7 @@ TWO_SAMPLES = [([11, 12, 13], [0, 0, 1]), ([14, 15], [0, 1])]
 
 def samples_of(record):
     content, _ = read(record)
-    return [(one.ids.tolist(), one.trained.tolist()) for one in (content if isinstance(content, list) else [content])]
+    return [(one.ids.tolist(), one.weights.tolist()) for one in (content if isinstance(content, list) else [content])]
 
 
 @pytest.mark.parametrize(
