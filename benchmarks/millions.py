@@ -41,11 +41,9 @@ def measure(folder: Path, samples: int = SAMPLES, modes: list[str] = MODES) -> I
 
 def _one_file(folder: Path) -> Path:
     lengths = np.random.default_rng(0).lognormal(2.3, 0.6, SAMPLES_A_FILE).clip(2, 48).astype(int).tolist()
-    records = (
-        {"input_ids": [9] * n, "loss_mask": [0] + [1] * (n - 1), "group": at // 4} for at, n in enumerate(lengths)
-    )
+    records = ({"input_ids": [9] * length, "loss_mask": [1] * length} for length in lengths)
     (folder / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    packer.tokenize(folder / "data.jsonl", out=folder / "small", keep=["group"], workers=1)
+    packer.tokenize(folder / "data.jsonl", out=folder / "small", workers=1)
     return folder / "small"
 
 
@@ -53,7 +51,7 @@ def _repeated(small: Path, large: Path, times: int) -> Path:
     shutil.copytree(small, large)
     manifest = read_manifest(large / "tokens")
     (first,) = manifest["files"]
-    manifest["files"] = [first | {"name": f"{copy:08}.arrow", "copy": copy} for copy in range(times)]
+    manifest["files"] = [first | {"name": f"{copy:08}.arrow"} for copy in range(times)]
     for file in manifest["files"][1:]:
         (large / "tokens" / file["name"]).hardlink_to(large / "tokens" / first["name"])
     write_manifest(large / "tokens", "tokens", manifest)

@@ -63,8 +63,10 @@ def row_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
 
 def step_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
     """The cost that each rank bears in each step, with shape (steps, dp)."""
-    first_rows = np.searchsorted(plan.row_steps, np.arange(count_steps(plan)))
-    return np.add.reduceat(row_loads(plan, costs), first_rows, axis=1).T
+    loads, steps = row_loads(plan, costs), count_steps(plan)
+    if steps < len(plan.row_steps):
+        loads = np.add.reduceat(loads, np.searchsorted(plan.row_steps, np.arange(steps)), axis=1)
+    return loads.T
 
 
 def shuffled_loads(plan: Plan, costs: np.ndarray, seed: int) -> np.ndarray:
