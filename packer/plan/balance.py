@@ -10,7 +10,7 @@ from packer.model import Json
 from packer.options import Balance, Planning
 from packer.plan.advice import WILL_FAIL, advice
 from packer.plan.inputs import Epoch
-from packer.plan.measures import Limits, figures_of, step_loads
+from packer.plan.measures import Limits, figures_of
 from packer.plan.planner import plan_epochs
 from packer.plan.reading import read_samples, require_uncut
 from packer.plan.resume import Past
@@ -66,8 +66,6 @@ def balance(options: Balance) -> Json:
             "counts": figures,
             "files": write_shards(plan, tokens, settings, past and past.is_trained, stage, options),
             "dropped": {reason: ids.tolist() for reason, ids in plan.dropped.items()},
-            "trained_tokens_by_step": [0] * (settings.from_step or 0)
-            + step_loads(plan, tokens.sizes()[1]).sum(axis=1).tolist(),
             "epoch_starts": epoch_starts,
             "resumed": past and past.manifest_entry(),
         }
