@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,7 +19,6 @@ from packer.model import Plan
 from packer.options import Planning
 from packer.plan.inputs import Groups, Samples
 from packer.plan.measures import costs_of, idle, shuffled_loads, step_loads
-from packer.plan.packing import best_fit
 from packer.plan.planner import make_plan
 from packer.plan.splitting import longest_first
 
@@ -74,11 +74,20 @@ def _idle(what: str, lengths: np.ndarray, share: int, **flags: Any) -> Line:
     return what, figure, f"at most {'' if share == 1 else f'1/{share} of '}Karmarkar-Karp's", best <= kk / share
 
 
+def _best_fit_rows(lengths: list[int], max_tokens: int) -> int:
+    """Each sample, longest first, goes into the fullest row that can take it."""
+    spaces: list[int] = []
+    for length in sorted(lengths, reverse=True):
+        at = bisect_left(spaces, length)
+        insort(spaces, (spaces.pop(at) if at < len(spaces) else max_tokens) - length)
+    return len(spaces)
+
+
 def _packing(lengths: np.ndarray, pad_to: int = 1) -> Iterator[Line]:
     for max_tokens, percent in (4096, 0.5), (8192, 0.1):
         bound = math.ceil(lengths.sum() / max_tokens)
         over = _plan(lengths, max_tokens=max_tokens, pad_to=pad_to).row_sizes.size - bound
-        peer = max(best_fit(lengths.tolist(), max_tokens)) + 1 - bound
+        peer = _best_fit_rows(lengths.tolist(), max_tokens) - bound
         yield (
             f"Rows above the lower bound at {max_tokens:,} tokens",
             f"{over / bound:.2%}, {over} rows (best-fit decreasing {peer / bound:.2%})",

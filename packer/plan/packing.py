@@ -5,7 +5,7 @@
 3. Rows of like cost share a step, and the steps are shuffled.
 """
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 
@@ -80,7 +80,6 @@ def _tight_rows(lengths: np.ndarray, max_tokens: int, good_enough: int) -> np.nd
             max_grains = max_tokens // grain
             grains = np.minimum(divide_up(lengths, grain), max_grains)
             rows = min(rows, _fill_rows(grains, max_grains), key=_count)
-        rows = min(rows, np.array(best_fit(lengths.tolist(), max_tokens)), key=_count)
     for share in _LONGEST_SHARES:
         pairs = int(share * len(lengths)) // 2
         if pairs and _count(rows) > good_enough:
@@ -146,21 +145,6 @@ def _emptiest_first(rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def _level_rows(lengths: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
     """Swap items between all the rows, as if they were the parts of one step."""
     return level(lengths, rows, steps=1, dp=count, max_items=None, cap=None)
-
-
-def best_fit(lengths: list[int], max_tokens: int) -> list[int]:
-    """Each item, longest first, goes into the fullest row that can take it. The better way if few lengths repeat."""
-    rows = [0] * len(lengths)
-    spaces: list[tuple[int, int]] = []  # (space, row), sorted
-    for item in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        at = bisect_left(spaces, (lengths[item],))
-        if at < len(spaces):
-            space, row = spaces.pop(at)
-        else:
-            space, row = max_tokens, len(spaces)
-        rows[item] = row
-        insort(spaces, (space - lengths[item], row))
-    return rows
 
 
 def _fill_rows(lengths: np.ndarray, max_tokens: int) -> np.ndarray:
