@@ -41,7 +41,7 @@ RIGHT = {
     "inspect raw data": {"path": "groups.jsonl", "tokenizer": "tiny"},
     "stats": {"dir": "groups"},
     "report": {"dir": "groups"},
-    "export": {"dir": "groups", "to": "trl", "out": "out.parquet"},
+    "export": {"dir": "groups", "to": "trl", "out": "out.parquet", "proved_apart": True},
     "init": {"data": "groups.jsonl", "tokenizer": "tiny", "out": "new.yaml"},
     "build": {"recipe": "mixture.yaml", "out": "mixture"},
     "get_seqlen_balanced_partitions": {"seqlen_list": [1, 2, 3, 4], "k_partitions": 2, "equal_size": True},

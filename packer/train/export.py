@@ -25,13 +25,15 @@ from packer.store.tokenizer import read_facts
 from packer.store.tokens import TokensFolder
 from packer.store.upload import uploading
 from packer.train import folders, parquet
-from packer.train.models import HAS_SAMPLING_STRATEGY, UNKNOWN_MODEL, installed, require_apart
+from packer.train.models import HAS_SAMPLING_STRATEGY, installed, require_apart
 from packer.train.parquet import Job, Written
 from packer.train.preferences import write_preferences
 from packer.urls import is_url, shown
 
 FOLDERS = ("datasets", "llamafactory", "jsonl")
 READ_LOCALLY = ("megatron", "datasets", "llamafactory", "axolotl")  # so their settings name a copy of a URL
+# LLaMA-Factory's mask takes the place of the model's own, so it would undo a sliding window.
+FULL_ATTENTION = ("deepseek_v3", "gemma", "glm4", "granite", "llama", "olmo", "olmo2", "qwen2", "qwen3", "qwen3_moe")
 WRITERS = {
     "trl": parquet.write_for_trainer,
     "hf": parquet.write_for_trainer,
@@ -81,7 +83,7 @@ def export(options: Export) -> Json:
         stage.publish()
     if needs_copy:
         written.advice.insert(0, f"First copy {name} to {final_path} where the trainer runs.")
-    return {"to": to, "out": name, **asdict(written)}
+    return {"to": to, "out": name, **asdict(written), "warnings": []}
 
 
 def _holds_output(root: Path) -> bool:
@@ -96,16 +98,12 @@ def _open_parts(root: Path, to: Target, is_build: bool) -> dict:
 
 
 def _write(job: Job, proved_apart: bool) -> Written:
-    warnings = set()
     for folder in job.parts.values():
         _require_served(job.to, folder)
         runs_rows = folder.task == "sft" and job.to not in ("datasets", "jsonl")
         if runs_rows and folder.is_packed and not proved_apart:
             _require_apart(folder, job.to)
-            if not folder.architecture():
-                warnings.add(UNKNOWN_MODEL)
     written = (WRITERS[job.to] if job.train.task == "sft" or job.to == "jsonl" else write_preferences)(job)
-    written.warnings += warnings
 
     tokens = job.train if job.to == "datasets" else job.train.tokens
     if tokens and tokens.has_tokenizer and (facts := tokens.from_tokenizer(read_facts)).new_tokens:
@@ -139,14 +137,20 @@ def _require_served(to: Target, folder: TokensFolder | ShardsFolder) -> None:
 
 
 def _require_apart(shards: ShardsFolder, to: Target) -> None:
-    if to == "llamafactory":
-        folders.require_full_attention(shards)
-        return
-    # An older transformers refuses the printed settings, so it cannot be the one that trains.
-    transformers = None if to == "megatron" else max(installed("transformers"), HAS_SAMPLING_STRATEGY)
     # Not --to trl: it passes boundaries even for one sample, and some layers refuse them without their kernels.
-    unpack = f"balance with --batch-size 1 and export --to {'hf' if transformers else to}"
-    require_apart(shards, transformers, "export --to datasets" if to == "axolotl" else unpack, "--proved-apart")
+    unpack = f"balance with --batch-size 1 and export --to {to if to == 'megatron' else 'hf'}"
+    if to in ("axolotl", "llamafactory"):
+        unpack = "export --to datasets"
+    # An older transformers refuses the printed settings, so it cannot be the one that trains.
+    transformers = None if to in ("megatron", "llamafactory") else max(installed("transformers"), HAS_SAMPLING_STRATEGY)
+    model = require_apart(shards, transformers, unpack, "--proved-apart")
+    is_plain = model.model_type in FULL_ATTENTION and set(model.layer_types) <= {"full_attention"}
+    if to == "llamafactory" and (model.outer_type or not is_plain):
+        raise PackerError(
+            f"{shards.path}: has rows of several samples, and LLaMA-Factory's mask for them is right only for a text "
+            f"model with full attention in every layer. This {model.model_type} model is not known to be one.",
+            "Export --to datasets, or pass --proved-apart if you know that it is.",
+        )
 
 
 def _require_ours(place: Path, as_folder: bool) -> None:

@@ -22,12 +22,6 @@ def form_without_model(shards: ShardsFolder, shares: bool, padded: bool, proved_
         )
     architecture = shards.architecture()
     if shards.is_packed and not (padded or proved_apart):
-        if architecture is None:
-            raise PackerError(
-                f"{shards.place}: has rows of several samples, and its tokenizer came with no config.json that tells "
-                "whether your model keeps them apart.",
-                f"To keep them apart, {PASS_THE_MODEL}. If you have tested it yourself, pass proved_apart=True.",
-            )
         require_apart(shards, installed("transformers"), PASS_THE_MODEL, "proved_apart=True")
     is_paligemma = architecture is not None and architecture.outer_type == "paligemma"
     return Form(padded, single=not shards.is_packed, causal_types=is_paligemma)

@@ -20,8 +20,6 @@ from packer.train.parquet import Job, Written, common_settings, interleaved, pla
 DATA_FILE = "data-00000-of-00001.arrow"
 NO_FORMAT: Json = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
 LLAMAFACTORY_MULTIPLE = 8  # it pads a row to a multiple of this, but forgets the positions
-# LLaMA-Factory's mask takes the place of the model's own, so it would undo a sliding window.
-FULL_ATTENTION = ("deepseek_v3", "gemma", "glm4", "granite", "llama", "olmo", "olmo2", "qwen2", "qwen3", "qwen3_moe")
 
 
 def write_datasets(job: Job) -> Written:
@@ -87,18 +85,6 @@ def _llamafactory_data(job: Job, path: Path) -> Json:
     """It demands the names of data sets, and then ignores them."""
     evaluation = {"eval_dataset": "unused", "val_size": 0} if "validation" in job.parts else {}
     return {"tokenized_path": str(path), "dataset": "unused", **evaluation}
-
-
-def require_full_attention(shards: ShardsFolder) -> None:
-    model = shards.architecture()
-    if model and (
-        model.outer_type or model.model_type not in FULL_ATTENTION or {*model.layer_types} - {"full_attention"}
-    ):
-        raise PackerError(
-            f"{shards.path}: has rows of several samples, and LLaMA-Factory's mask for them is right only for a text "
-            f"model with full attention in every layer. This {model.model_type} model is not known to be one.",
-            "Export --to datasets, or pass --proved-apart if you know that it is.",
-        )
 
 
 def write_for_llamafactory(job: Job) -> Written:

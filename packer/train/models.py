@@ -46,34 +46,35 @@ APART_SINCE: dict[Version, str] = {
 HAS_SAMPLING_STRATEGY = (5, 2)  # the first transformers that has train_sampling_strategy, which the exports set
 # Megatron has layers of its own, and only these kinds are known to need nothing but the row's boundaries.
 PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
-UNKNOWN_MODEL = (
-    "packer cannot tell whether your model keeps the samples of a row apart, because the tokenizer came with no "
-    "config.json. To find out, tokenize with --tokenizer set to the model itself, or call packer.assert_samples_apart."
-)
 
 
-def require_apart(shards: ShardsFolder, transformers: Version | None, unpack: str, overrule: str) -> None:
-    """`transformers` will run the rows; None stands for Megatron.
+def require_apart(shards: ShardsFolder, transformers: Version | None, unpack: str, overrule: str) -> Architecture:
+    """`transformers` will run the rows; None stands for a trainer with attention of its own, such as Megatron.
 
     `unpack` is the caller's way to one sample in each sequence, and `overrule` its option that skips this check.
     """
     architecture = shards.architecture()
-    models = f"{architecture.outer_type or architecture.model_type} models" if architecture else "models"
-    layers = set(architecture.layer_types if architecture else ())
+    if_proved = f"If packer.assert_samples_apart passes on the model that you train, pass {overrule}."
+    if architecture is None:
+        raise PackerError(
+            f"{shards.place}: has rows of several samples, and its tokenizer came with no config.json that tells "
+            "whether your model keeps them apart.",
+            f"Tokenize with --tokenizer set to the model itself, or {unpack}. {if_proved}",
+        )
+    models = f"{architecture.outer_type or architecture.model_type} models"
     needed = apart_since(architecture)
-    if needed is None or (transformers is None and not layers <= PLAIN_LAYERS):
+    if needed is None or (transformers is None and not set(architecture.layer_types) <= PLAIN_LAYERS):
         where, upgrade = "", ""
     elif transformers and transformers < needed:
         where, upgrade = f" under transformers {dotted(transformers)}", f"transformers {dotted(needed)}"
     elif transformers and transformers < (5,) and installed("torch") < (2, 6):
         where, upgrade = " under transformers 4 with a torch before 2.6", "torch 2.6"
     else:
-        return
+        return architecture
     raise PackerError(
         f"{shards.place}: has rows of several samples, and {models} are not known to keep them apart{where}. Each "
         "sample could see those before it.",
-        (f"Upgrade to {upgrade}, or {unpack}." if upgrade else f"To keep them apart, {unpack}.")
-        + f" If packer.assert_samples_apart passes on the model that you train, pass {overrule}.",
+        (f"Upgrade to {upgrade}, or {unpack}." if upgrade else f"To keep them apart, {unpack}.") + f" {if_proved}",
     )
 
 

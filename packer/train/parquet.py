@@ -8,7 +8,7 @@ comes with the settings that see to it.
 import glob
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,6 @@ class Written:
     rows: int
     settings: Json  # by the class or the program that takes them
     advice: list[str]
-    warnings: list[str] = field(default_factory=list)
 
 
 def write_for_trainer(job: Job) -> Written:

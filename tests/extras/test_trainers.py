@@ -1,6 +1,7 @@
 """Two real ranks, against one process that runs each sample alone."""
 
 import shutil
+from functools import partial
 from itertools import accumulate, groupby
 
 import pytest
@@ -92,14 +93,15 @@ def test_after_add_tokens_the_printed_lines_make_the_model_fit_the_data(tmp_path
     )
     tokenized(tmp_path, [chat(user("Hi"), assistant("Yo"))] * 2, tokenizer=base, add_tokens=True)
     packer.balance(tmp_path / "packed", dp=1)
-    exported, model = packer.export(tmp_path / "packed", to="hf", out=tmp_path / "train.parquet"), tiny_model()
+    export = partial(packer.export, tmp_path / "packed", proved_apart=True)
+    exported, model = export(to="hf", out=tmp_path / "train.parquet"), tiny_model()
     model.resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(base)))
     with pytest.raises(IndexError):
         trainer_for(model, exported, tmp_path).train()
     tokenizer = run_printed(exported, "resize_token_embeddings", transformers=transformers, model=model)["tokenizer"]
     assert tokenizer.eos_token == "<|done|>" and trainer_for(model, exported, tmp_path).train().global_step == 1
     for target in ("datasets", "jsonl"):
-        assert packer.export(tmp_path / "packed", to=target, out=tmp_path / target)["advice"][-1] in exported["advice"]
+        assert export(to=target, out=tmp_path / target)["advice"][-1] in exported["advice"]
 
 
 def test_the_example_runs(short):

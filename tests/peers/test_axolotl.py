@@ -19,6 +19,7 @@ dataset_num_proc: 1
 """
 PADDED = "num_epochs: 1\nmicro_batch_size: 2\ngradient_accumulation_steps: 2\n"
 PACKED = "num_epochs: 1\nmicro_batch_size: 1\nsample_packing: true\nattn_implementation: sdpa\n"
+EVALUATING = "eval_strategy: epoch\n"
 TWO_RANKS = "ddp_backend: gloo\n"
 
 
@@ -30,7 +31,7 @@ def trained(folder, settings, ranks=1):
 
 def test_each_of_two_ranks_sees_its_planned_rows_and_learns_as_from_each_sample_alone(folder):
     build(folder)
-    run = trained(folder, printed_settings(folder, "axolotl", "axolotl", "rows") + TWO_RANKS, ranks=2)
+    run = trained(folder, printed_settings(folder, "axolotl", "axolotl", "rows") + EVALUATING + TWO_RANKS, ranks=2)
     run.assert_ran_the_plan()
     run.assert_equals_each_sample_alone()
     run.assert_evaluated_the_validation_part()
@@ -43,7 +44,7 @@ def printed(folder):
 
 def test_it_learns_as_from_each_sample_alone(folder):
     build(folder)
-    run = trained(folder, printed_settings(folder, "axolotl", "datasets", "tokenized") + PADDED)
+    run = trained(folder, printed_settings(folder, "axolotl", "datasets", "tokenized") + PADDED + EVALUATING)
     run.assert_evaluated_the_validation_part()
     run.assert_trained_each_sample_once()
     run.assert_equals_each_sample_alone()

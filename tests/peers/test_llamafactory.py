@@ -5,7 +5,7 @@ import torch
 from llamafactory.data.collator import prepare_4d_attention_mask
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packer.train.folders import FULL_ATTENTION
+from packer.train.export import FULL_ATTENTION
 from tests.peers.rig import LEARNING_RATE, TrainerFailed, build, printed_settings, train
 
 # What a user chooses, and packer does not print.

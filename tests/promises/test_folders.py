@@ -58,7 +58,7 @@ def test_the_report_shows_every_sample(name):
 @each_folder
 @pytest.mark.parametrize("target", EXPORTS)
 def test_an_export_holds_every_token(name, target):
-    succeeds(f"export {name} --to {target} --out {EXPORTS[target]}")
+    succeeds(f"export {name} --to {target} --out {EXPORTS[target]} --proved-apart")
     rows = read_samples(RELEASED / name) if target == "datasets" else rows_in(RELEASED / name / "shards")
     exported = Counter(token for row in rows_in(Path(EXPORTS[target])) for token in row["input_ids"])
     assert exported == Counter(token for row in rows for token in row["input_ids"])
@@ -67,7 +67,7 @@ def test_an_export_holds_every_token(name, target):
 @pytest.mark.parametrize("target", EXPORTS)
 def test_an_export_replaces_the_released_one_with_the_same_rows(target):
     out = Path("exports") / EXPORTS[target]
-    succeeds(f"export groups --to {target} --out {out}")
+    succeeds(f"export groups --to {target} --out {out} --proved-apart")
     assert_holds(rows_in(out), rows_in(RELEASED / out))
 
 

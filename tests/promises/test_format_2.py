@@ -108,7 +108,7 @@ def test_the_pairs_are_exported():
 
 @pytest.mark.parametrize(("folder", "target", "name"), FORMAT_2_EXPORTS)
 def test_an_export_replaces_the_released_one_with_the_same_ids(folder, target, name):
-    packer.export(folder, to=target, out=f"exports/{name}")
+    packer.export(folder, to=target, out=f"exports/{name}", proved_apart=True)
     now, released = (rows_in(top / "exports" / name) for top in (Path(), FORMAT_2))
     assert [row["input_ids"] for row in now] == [row["input_ids"] for row in released] != []
 

@@ -16,7 +16,7 @@ from tests.support import contents
 
 TOKENIZE = "tokenize groups.jsonl --out groups --tokenizer tiny --workers 1"
 READERS = ["check groups", "stats groups", "inspect groups --rank 0 --step 0", "inspect groups --line 1"]
-READERS += ["report groups", "export groups --to trl --out t.parquet"]
+READERS += ["report groups", "export groups --to trl --out t.parquet --proved-apart"]
 COMMANDS = [*READERS, "balance groups --dp 2", TOKENIZE]
 
 

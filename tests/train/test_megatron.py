@@ -30,7 +30,8 @@ def sequences_of(row):
 def test_each_sequence_is_a_multiple_after_the_shift_and_trains_the_same_tokens(pad_to, tokenizer, tmp_path):
     _, samples = tokenized(tmp_path, [rollout(length) for length in range(2, 28)], tokenizer=tokenizer)
     packer.balance(tmp_path / "packed", dp=2, max_tokens=max(3 * pad_to, 64), pad_to=pad_to)
-    settings = packer.export(tmp_path / "packed", to="megatron", out=tmp_path / "train.parquet")["settings"]
+    exported = packer.export(tmp_path / "packed", to="megatron", out=tmp_path / "train.parquet", proved_apart=True)
+    settings = exported["settings"]
     eos_id, shards = load_tokenizer(tokenizer).eos_token_id, read_shards(tmp_path / "packed")
     assert eos_id != load_tokenizer(tokenizer).pad_token_id
     assert settings["PackedSequenceSpecs"]["pad_seq_to_mult"] == pad_to

@@ -14,7 +14,7 @@ from tests.store.remote.support import put
 from tests.support import cli, contents, rollout, tokenized
 
 PACKED = ["trl", "hf", "megatron"]
-UNKNOWN = "cannot tell whether your model keeps the samples of a row apart"
+UNKNOWN = "no config.json that tells whether your model keeps them apart"
 
 
 def balanced(config, folder):
@@ -98,7 +98,10 @@ def test_older_shards_learn_their_model_from_the_tokenizer(tmp_path):
 @pytest.mark.parametrize("config", [None, {"hidden_size": 8}])
 def test_a_folder_that_names_no_model_does_not_pass_for_safe(config, tmp_path):
     for out in balanced(config, tmp_path), shutil.copytree(RELEASED / "moss", tmp_path / "format 1"):
-        assert UNKNOWN in cli("export", out, "--to", "hf", "--out", tmp_path / "train.parquet").stderr
+        for target in (*PACKED, "axolotl", "llamafactory"):
+            with pytest.raises(PackerError, match=UNKNOWN):
+                packer.export(out, to=target, out=tmp_path / "refused.parquet")
+        assert export(out, proved_apart=True)["rows"]
 
 
 def test_the_flag_that_the_command_names_lets_the_export_through(tmp_path):

@@ -162,8 +162,8 @@ def test_an_export_to_a_url_has_the_bytes_of_a_local_one(to, builds, bucket, tmp
     name, uploads = "out" if to in ("jsonl", "datasets") else "out.parquet", set(cache_folder().glob("uploads/*"))
     for number, files in enumerate(builds):
         part = laid_out(tmp_path / str(number), files) / "train"
-        local = packer.export(part, to=to, out=tmp_path / "local" / name)
-        result = packer.export(part, to=to, out=f"{bucket}/{name}")
+        local = packer.export(part, to=to, out=tmp_path / "local" / name, proved_apart=True)
+        result = packer.export(part, to=to, out=f"{bucket}/{name}", proved_apart=True)
         assert objects(bucket) == contents(tmp_path / "local")
         assert (result["out"], result["rows"]) == (f"{bucket}/{name}", local["rows"])
         assert "uploads" not in json.dumps(result)
