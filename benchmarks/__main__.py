@@ -40,6 +40,7 @@ def main() -> None:
         "plan": plan,
         "millions": millions.measure,
         "train": training.measure,
+        "real": training.real_run,
         "duplicates": duplicates.measure,
         "pairs": preferences.measure,
         "diff": diffing.measure,

@@ -1,4 +1,4 @@
-"""Preference pairs beside TRL's DPOTrainer: the time to tokenize, idle at 8 ranks, and what its padding costs."""
+"""Preference pairs beside TRL's DPOTrainer: the time to tokenize, idle at 8 ranks, and the time of a step."""
 
 import json
 import os
@@ -7,21 +7,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import orjson
+import pyarrow.parquet as pq
 
 from benchmarks.corpus import as_chat, moss_records
 from benchmarks.process import Line, packer, python
-from benchmarks.training import VOCABULARY, process_group, small_model
+from benchmarks.training import process_group, small_model
 from packer.options import DEFAULT_TOKENIZER
 from packer.store.tokens import TokensFolder
 
 PAIRS, MAX_LENGTH = 40_000, 4096
-PAIRS_A_BATCH, STEPS = 4, 12
+PAIRS_A_BATCH, STEPS, VOCABULARY = 4, 12, 2048
 
 
 def measure(folder: Path) -> Iterator[Line]:
@@ -68,14 +70,24 @@ def _tokens_with_padding(lengths: np.ndarray, pairs_a_batch: int) -> int:
 
 
 def _step_times(folder: Path) -> Iterator[Line]:
+    from transformers import AutoTokenizer
+
     data, out = _write_pairs(folder / "few.jsonl", 2 * PAIRS_A_BATCH * STEPS), folder / "training"
-    packer("tokenize", data, "--out", out, "--task", "dpo")
+    # With the whole vocabulary, the head would be most of this small model.
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TOKENIZER)
+    lines = data.read_text().splitlines()
+    tokenizer.train_new_from_iterator(lines, VOCABULARY, show_progress=False).save_pretrained(folder / "tokenizer")
+    options = ["--task", "dpo", "--tokenizer", folder / "tokenizer", "--max-length", MAX_LENGTH]
+    packer("tokenize", data, "--out", out, *options)
     packer("balance", out, "--dp", 2, "--batch-size", 2 * PAIRS_A_BATCH, "--drop-last")
     packer("export", out, "--to", "trl", "--out", out.with_suffix(".parquet"))
     launch = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     seconds = python([*launch, "-m", "benchmarks.preferences", "train", out]).json()
-    for name, own in seconds.items():
-        yield f"step time, {name}", f"{1000 * own:.0f} ms, {own / seconds['packer']:.2f} times packer's", "", None
+    ratio, loading = seconds["TRL"] / seconds["packer"], 100 * seconds["packer, loading"] / seconds["packer"]
+    yield "step time, TRL's DPOTrainer", f"{1000 * seconds['TRL']:.0f} ms", "", None
+    figure = f"{1000 * seconds['packer']:.0f} ms: {ratio:.2f} times as fast"
+    yield "  packer.trainers.DPOTrainer", figure, "2 times", ratio >= 2
+    yield "  loading, of its step", f"{loading:.2f}%", "under 2%", loading < 2
 
 
 def _prepare_as_trl(data: Path) -> None:
@@ -94,49 +106,41 @@ def _prepare_as_trl(data: Path) -> None:
 
 
 def _run_rank(out: Path) -> None:
-    """One model and one loss, on packer's rows and on the same pairs as DPOTrainer's collator pads them."""
-    import pyarrow.parquet as pq
-    import torch
+    """Both trainers, with one model and one pass over the same pairs."""
+    import datasets
     import torch.distributed as dist
-    from trl.trainer.dpo_trainer import DataCollatorForPreference
+    import trl
+    from transformers import AutoTokenizer, PrinterCallback
 
-    from examples.train_dpo import BETA, pair_losses
-    from packer import ShardDataset
+    from packer import trainers
 
-    def packed_losses(row) -> torch.Tensor:
-        ids, labels = row.inputs["input_ids"] % VOCABULARY, row.inputs["labels"]
-        inputs = {**row.inputs, "input_ids": ids, "labels": ids.where(labels >= 0, labels)}
-        return pair_losses(model, reference, inputs, row.fields["chosen"])
+    class Tokenized(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset, *_):
+            return dataset
 
-    def padded_losses(batch: dict) -> torch.Tensor:
-        ids = batch["input_ids"] % VOCABULARY
-        targets = ids.masked_fill(batch["completion_mask"] == 0, -100)[:, 1:]
+    def timed(load, *arguments):
+        start = time.perf_counter()
+        batches = load(*arguments)
+        loading.append(time.perf_counter() - start)
+        return batches
 
-        def log_probs(of: torch.nn.Module) -> torch.Tensor:
-            logits = of(input_ids=ids).logits[:, :-1].flatten(0, 1)
-            return -torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
-
-        with torch.no_grad():
-            reference_log_probs = log_probs(reference)
-        chosen, rejected = (log_probs(model) - reference_log_probs).sum(1).chunk(2)
-        return -torch.nn.functional.logsigmoid(BETA * (chosen - rejected))
-
-    model, reference = torch.nn.parallel.DistributedDataParallel(small_model()), small_model()
-    lines = pq.read_table(out.with_suffix(".parquet")).to_pylist()
-    dealt = np.random.default_rng(0).permutation(len(lines)).reshape(-1, 2, PAIRS_A_BATCH)[:, dist.get_rank()]
-    batches = [DataCollatorForPreference(pad_token_id=0)([lines[number] for number in step]) for step in dealt]
-    steps = list(zip(batches, ShardDataset(out), strict=True))
-    ways = {"DPOTrainer's padded batches": padded_losses, "packer": packed_losses}
-    seconds = dict.fromkeys(ways, 0.0)
-    # The ways take turns, so that a slow spell of the machine falls on both. The first round only warms up.
-    for turn, step in enumerate([steps[0], *steps]):
-        for (name, losses_of), batch in zip(ways.items(), step, strict=True):
-            dist.barrier()
-            start = time.perf_counter()
-            losses_of(batch).mean().backward()
-            seconds[name] += (time.perf_counter() - start) / len(steps) * (turn > 0)
+    pairs = datasets.Dataset(pq.read_table(out.with_suffix(".parquet")))
+    settings = {"use_cpu": True, "bf16": False, "ddp_backend": "gloo", "save_strategy": "no", "disable_tqdm": True}
+    settings |= {"per_device_train_batch_size": PAIRS_A_BATCH, "num_train_epochs": 1, "max_length": None}
+    settings |= {"pad_to_multiple_of": None}
+    tokenizer, means = AutoTokenizer.from_pretrained(out / "tokenizer"), {}
+    for max_steps in (1, -1):  # the first round only warms up
+        for name, kind, data in (("TRL", Tokenized, pairs), ("packer", trainers.DPOTrainer, out)):
+            args = trl.DPOConfig(str(out.with_name("run")), max_steps=max_steps, **settings)
+            models = small_model(VOCABULARY), small_model(VOCABULARY)
+            trainer = kind(*models, args, train_dataset=data, processing_class=tokenizer)
+            trainer.remove_callback(PrinterCallback)
+            trainer.get_batch_samples, loading = partial(timed, trainer.get_batch_samples), []
+            result = trainer.train()
+            means[name] = result.metrics["train_runtime"] / result.global_step
+            means[f"{name}, loading"] = sum(loading) / result.global_step
     if dist.get_rank() == 0:
-        print(json.dumps(seconds))
+        print(json.dumps(means))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,12 @@ import pyarrow as pa
 
 from benchmarks.corpus import write_corpus
 from benchmarks.process import Line, packer, python
+from packer.options import DEFAULT_TOKENIZER
 from packer.store.arrow import flat
 from packer.store.tokens import TokensFolder, batch_labels
 
 BATCH_SIZE, STEPS, VOCABULARY = 4, 24, 512
+REAL_STEPS, SAMPLES = 6, Path(__file__).parent.parent / "sample_data"
 
 
 def measure(folder: Path) -> Iterator[Line]:
@@ -28,7 +30,28 @@ def measure(folder: Path) -> Iterator[Line]:
         yield f"step time, {name}", f"{1000 * own:.0f} ms, {own / seconds['packer']:.2f} times packer's", "", None
 
 
-def small_model():
+def real_run(folder: Path) -> Iterator[Line]:
+    """SmolLM2-135M on two sources of the sample data, with the loss of each on the validation part."""
+    import trl
+
+    from packer import trainers
+
+    sources = {name: {"path": str(SAMPLES / f"{name}.jsonl"), "share": 0.5} for name in ("chat", "moss")}
+    recipe = {"tokenizer": DEFAULT_TOKENIZER, "max_length": 256, "sources": sources, "validation": 0.05}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe | {"balance": {"dp": 1, "batch_size": 4}}))
+    packer("build", folder / "recipe.yaml", "--out", folder / "mixture")
+    settings = {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    args = trl.SFTConfig(str(folder / "run"), max_steps=REAL_STEPS, learning_rate=1e-4, **settings)
+    trainer = trainers.SFTTrainer(DEFAULT_TOKENIZER, args, train_dataset=folder / "mixture")
+    before = trainer.evaluate()
+    trainer.train()
+    after = trainer.evaluate()
+    for name in (f"eval_loss/{source}" for source in sources):
+        figure = f"from {before[name]:.3f} to {after[name]:.3f}"
+        yield f"{name}, in {REAL_STEPS} steps", figure, "it falls", after[name] < before[name]
+
+
+def small_model(vocabulary: int = VOCABULARY):
     import torch
     from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
@@ -42,7 +65,7 @@ def small_model():
     AttentionInterface.register("by_sample", by_sample)
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 4}
     return LlamaForCausalLM(
-        LlamaConfig(vocab_size=VOCABULARY, attn_implementation="by_sample", use_cache=False, **sizes)
+        LlamaConfig(vocab_size=vocabulary, attn_implementation="by_sample", use_cache=False, **sizes)
     )
 
 

@@ -1,0 +1,211 @@
+"""The Trainer of transformers on a plan. The trainers of TRL build on it.
+
+A loss is a mean over terms: trained tokens, pairs or labelled samples. The model runs once on a row, and then the
+trainer's own loss can be asked for the mean over any of the row's terms. Those means, each times its weight and its
+number of terms, add up to the row's loss or to that of one source.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from accelerate.utils import gather_object
+
+from packer.errors import PackerError, UsageError
+from packer.train.loader import ShardDataset
+from packer.train.rows import Row
+from packer.train.trainers.folder import Folder, parts_of, require_models_tokenizer, require_tokenizer
+from packer.train.trainers.settings import NEEDS_EXPORT, require_agreement
+from packer.train.trainers.steps import Evaluation, Steps
+
+# From the indexes of some terms to their mean loss, and the metrics that the trainer reports with it.
+MeanLoss = Callable[[torch.Tensor], tuple[torch.Tensor, dict[str, float]]]
+
+
+class Means:
+    """Weighted means by name, over all ranks."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, name: str, total: float, weight: float) -> None:
+        self._sums[name][0] += total
+        self._sums[name][1] += weight
+
+    def take(self) -> dict[str, float]:
+        joined = Means()
+        for name, sums in gather_object(list(self._sums.items())):
+            joined.add(name, *sums)
+        self._sums.clear()
+        return {name: total / weight for name, (total, weight) in sorted(joined._sums.items())}
+
+
+class Trainer(transformers.Trainer):
+    """For a causal language model. `train_dataset` is the path or URL of an output folder or of a build."""
+
+    task = "sft"
+
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        arguments = inspect.signature(super().__init__).bind(*positional, **named).arguments
+        train, validation = parts_of("train_dataset", arguments.get("train_dataset"), self.task)
+        require_agreement(arguments, train.shards)
+        if (given := arguments.get("processing_class")) is None:
+            arguments["processing_class"] = train.tokenizer
+
+        # TRL's constructors take nothing but a Dataset.
+        placeholder, evaluated = datasets.Dataset.from_dict({"input_ids": [[0]]}), arguments.get("eval_dataset")
+        arguments.update(train_dataset=placeholder, eval_dataset=placeholder if evaluated or validation else None)
+        super().__init__(**arguments)
+        if given is None:
+            require_models_tokenizer(train, self.model.name_or_path)
+        if self.model.can_generate():
+            self.model.generation_config.update(**train.stops)
+        if self.args.n_gpu > 1 or self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+            raise UsageError(
+                "packer's trainers need one process for each shard, with one device each.",
+                "Start them with torchrun. For tensor or context parallelism, use packer.ShardDataset.",
+            )
+
+        self.train_dataset = self._checked(train)
+        if isinstance(evaluated, dict):
+            self.eval_dataset: Any = {name: self._to_evaluate(place) for name, place in evaluated.items()}
+        else:
+            self.eval_dataset = self._to_evaluate(evaluated or validation) if evaluated or validation else None
+        self._open = cache(self._fitted_rows)
+        self._steps = Steps(self, train, self._open)
+        self.add_callback(self._steps)
+        self._train_means, self._eval_means, self._tokens = Means(), Means(), 0
+
+    def _to_evaluate(self, given: Any) -> Folder:
+        if not isinstance(given, Folder):
+            train, validation = parts_of("eval_dataset", given, self.task)
+            given = validation or train
+        return self._checked(given)
+
+    def _checked(self, folder: Folder) -> Folder:
+        if self.processing_class is not None:
+            require_tokenizer(folder, self.processing_class)
+        # PEFT may have wrapped the embedding, and its weights may be sharded.
+        modules = self.model.get_input_embeddings().modules()
+        size = next(module.num_embeddings for module in modules if hasattr(module, "num_embeddings"))
+        if folder.tokenizer is not None and len(folder.tokenizer) <= size:
+            return folder
+        # Some tokenizers have ids that their own model lacks, so only the data can tell. Each rank reads its own shard.
+        greatest = max(gather_object([folder.greatest_id(self.args.process_index)]))
+        if greatest >= size:
+            needed = max(greatest + 1, len(folder.vocabulary()))
+            raise PackerError(
+                f"{folder.place}: has the id {greatest}, but the model's embedding has only {size} rows.",
+                f"If the data has tokens from --add-tokens, call model.resize_token_embeddings({needed}) first.",
+            )
+        return folder
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        """TRL would tokenize here."""
+        return dataset
+
+    def _fitted_rows(self, folder: Folder, rank: int, world_size: int) -> ShardDataset:
+        """Not in the constructor, since the model runs here, and may not be on its device before training starts."""
+        return ShardDataset(folder.dir, rank, world_size, model=self.model_wrapped)
+
+    def get_train_dataloader(self) -> Steps:
+        return self._steps
+
+    def get_resumed_dataloader(self, dataloader: Steps, *_: Any) -> Steps:
+        return dataloader  # it starts at the trainer's step
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Evaluation:
+        if eval_dataset is None:
+            raise UsageError(
+                "there is nothing to evaluate on.", "Give the recipe a `validation`, or pass eval_dataset."
+            )
+        if isinstance(self.eval_dataset, dict):
+            eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
+        folder = eval_dataset if isinstance(eval_dataset, Folder) else self._to_evaluate(eval_dataset)
+        return Evaluation(self.args, folder, self._open)
+
+    def get_test_dataloader(self, *_: Any) -> None:
+        raise UsageError("packer's trainers keep no logits, so they cannot predict.", f"Call evaluate. {NEEDS_EXPORT}")
+
+    def set_initial_training_values(self, args: Any, dataloader: Steps) -> tuple[int, ...]:
+        """The passes, the steps in one, the samples in one and in all, those in a step, the batches and the steps."""
+        shards = dataloader.dataset.shards
+        steps = args.max_steps if args.max_steps > 0 else shards.end_step
+        a_step = len(dataloader.dataset) // (shards.end_step - shards.first_step)
+        return 1, shards.end_step, len(dataloader.dataset), a_step * steps, a_step, shards.end_step, steps
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs  # a row moves to the device as it runs
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        rows, accelerator = inputs["rows"], self.accelerator
+        own_weight = torch.cat([self._terms(row)[1] for row in rows]).sum()
+        # The mean and not the sum, since the ranks' gradients are averaged too.
+        weight = accelerator.reduce(own_weight.to(accelerator.device), "mean")
+        syncs_each = self.is_deepspeed_enabled or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        losses = []
+        for row in rows:
+            accelerator.sync_gradients = row.ends_step
+            with nullcontext() if row.ends_step or syncs_each else accelerator.no_sync(model):
+                losses.append(super().training_step(model, {"row": row}, weight))
+        self._tokens += len(inputs["input_ids"])
+        return torch.stack(losses).sum()
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = 1
+    ) -> torch.Tensor:
+        return self._row_loss(model, inputs["row"], self._train_means) / num_items_in_batch
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[None, None, None]:
+        row, means = inputs["row"], self._eval_means if inputs["counts"] else Means()
+        with torch.no_grad():
+            means.add("loss", self._row_loss(model, row, means).item(), self._terms(row)[1].sum().item())
+        return None, None, None  # the trainer would take the mean of the rows' means
+
+    def evaluation_loop(self, *positional: Any, metric_key_prefix: str = "eval", **named: Any) -> Any:
+        output = super().evaluation_loop(*positional, metric_key_prefix=metric_key_prefix, **named)
+        output.metrics.update({f"{metric_key_prefix}_{name}": mean for name, mean in self._eval_means.take().items()})
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._train_means.take(), num_tokens=sum(gather_object([self._tokens])))
+        super().log(logs, start_time)
+
+    def _row_loss(self, model: Any, row: Row, means: Means) -> torch.Tensor:
+        """The weighted sum over the row's terms."""
+        samples, weights = self._terms(row)
+        mean_loss = self._run(model, row)
+
+        def summed(is_member: torch.Tensor, metrics_to: Means) -> torch.Tensor:
+            parts = []
+            for weight in weights[is_member].unique().tolist():
+                terms = torch.where(is_member & (weights == weight))[0]
+                mean, metrics = mean_loss(terms)
+                parts.append(mean * weight * len(terms))
+                for name, value in metrics.items():
+                    metrics_to.add(name, value * len(terms), len(terms))
+            return torch.stack(parts).sum()
+
+        loss = summed(weights > 0, means)
+        for source in set(row.sources):
+            is_member = torch.tensor([name == source for name in row.sources])[samples]
+            with torch.no_grad():
+                own = loss if is_member.all() else summed(is_member, Means())
+            means.add(f"loss/{source}", own.item(), weights[is_member].sum().item())
+        return loss
+
+    def _terms(self, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each term, the index of its sample, and its weight."""
+        return row.targets.samples, row.targets.weights
+
+    def _run(self, model: Any, row: Row) -> MeanLoss:
+        tokens = row.token_logprobs(model)
+        losses = tokens.aux_loss - tokens.logprobs
+        return lambda terms: (losses[terms].mean(), {})
