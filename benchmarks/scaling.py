@@ -21,8 +21,9 @@ def measure(folder: Path, full: bool) -> Iterator[Line]:
         runs["balance"] = packer("balance", out, "--dp", 8, "--workers", 2)
         runs["check"] = packer("check", out, "--workers", 2)
         yield f"{count:,} conversations, {size / 1e6:,.0f} MB: tokenize", str(runs["tokenize"]), "", None
-        for name in ("balance", "check"):
-            yield f"  {name}", str(runs[name]), "less time than tokenize", runs[name].seconds < runs["tokenize"].seconds
+        for name, share in ("balance", 1), ("check", 0.25 if count >= 200_000 else 1):
+            is_met = runs[name].seconds <= share * runs["tokenize"].seconds
+            yield f"  {name}", str(runs[name]), f"at most {share:.0%} of tokenize's time", is_met
         seconds, megabytes = sum(run.seconds for run in runs.values()), max(run.megabytes for run in runs.values())
         totals[count] = seconds, megabytes
         yield (

@@ -64,7 +64,7 @@ def balance(options: Balance) -> Json:
             "pad_id": facts.pad_id,
             "architecture": tokens.architecture and tokens.architecture._asdict(),
             "counts": figures,
-            "files": write_shards(plan, tokens, settings, past and past.is_trained, stage, options),
+            "files": write_shards(plan, tokens, settings, past.is_trained if past else None, stage, options),
             "dropped": {reason: ids.tolist() for reason, ids in plan.dropped.items()},
             "epoch_starts": epoch_starts,
             "resumed": past and past.manifest_entry(),

@@ -61,8 +61,8 @@ def own_column(name: str, kept: list[str]) -> str:
 class _TokensFile:
     """One file of tokens/, with a quick way to each of its samples."""
 
-    def __init__(self, tokens: TokensFolder, index: int, verified: bool) -> None:
-        self.batch = batch = tokens.batch(index, verified)
+    def __init__(self, tokens: TokensFolder, index: int) -> None:
+        self.batch = batch = tokens.batch(index, verified=False)
         self._paths = paths = batch.column("source")
         self._only_source = tokens.files[index].get("source", "").encode()
         if not self._only_source and paths[0] == paths[-1]:
@@ -88,7 +88,7 @@ class RowMaker:
 
     def __init__(self, tokens: TokensFolder, pad_to: int, pad_id: int) -> None:
         self.tokens, self.pad_to, self.pad_id = tokens, pad_to, pad_id
-        self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens, index, verified=False))
+        self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens, index))
 
     def rows(
         self, samples: np.ndarray, row_sizes: np.ndarray, steps: np.ndarray, step_weights: np.ndarray | None = None
@@ -275,8 +275,7 @@ class ShardsFolder:
         samples = flat(rows.column("sample_ids")).tolist()
         if self.tokens is None:
             return ["unknown"] * len(samples)
-        places = map(self.tokens.place_of, samples)
-        return [_TokensFile(self.tokens, index, verified=True).source(line).decode() for index, line in places]
+        return [self.tokens.source_of(sample) for sample in samples]
 
     def plan(self) -> Plan:
         """As the files have it, but with its steps counted from 0. The files must agree on the steps."""
