@@ -42,7 +42,7 @@ def stats(options: Stats) -> Json:
 
 
 class Measured(NamedTuple):
-    """Each array has an entry for each sample, but the last three, which have a line for each file."""
+    """Each array has an entry for each sample, but the last, which has a line for each file."""
 
     sources: np.ndarray  # the position of its source among the names
     is_repeat: np.ndarray  # whether it is a further copy that a recipe made
@@ -58,9 +58,7 @@ class Measured(NamedTuple):
     turns_cut: np.ndarray
     split_tokens: np.ndarray  # the sum of the lengths of the samples that --split-turns would make of it
     split_squares: np.ndarray  # and of their squares
-    tokens_by_role: np.ndarray
-    trained_by_role: np.ndarray
-    weight_by_role: np.ndarray
+    by_role: np.ndarray  # for each role: its tokens, its trained tokens and their weight
 
 
 class Balance:
@@ -125,6 +123,7 @@ class Survey:
         edges = span_starts(batch)
         span_lengths, span_trained = np.diff(edges, append=len(ids)), np.add.reduceat(has_loss, edges, dtype=np.int32)
         span_weights = np.add.reduceat(batch_weights(batch), edges, dtype=float) if has_weights(batch) else span_trained
+        by_role = [np.bincount(roles, its, len(Role)) for its in (span_lengths, span_trained, span_weights)]
 
         # A turn's own sample would run to the turn's end, and then have the markup that follows the last answer here.
         turn_ends, turns = flat(batch.column("turn_ends")).astype(np.int64), sizes_of(batch.column("turn_ends"))
@@ -147,9 +146,7 @@ class Survey:
             turns_cut=view(batch.column("turns_cut")).astype(np.int64),
             split_tokens=sums_of(split_lengths, turns),
             split_squares=sums_of(split_lengths**2, turns),
-            tokens_by_role=np.bincount(roles, span_lengths, len(Role))[None],
-            trained_by_role=np.bincount(roles, span_trained, len(Role))[None],
-            weight_by_role=np.bincount(roles, span_weights, len(Role))[None],
+            by_role=np.column_stack(by_role)[None],
         )
 
     def balance(self) -> Balance | None:
@@ -160,6 +157,10 @@ class Survey:
         tokens, samples, audit, rejected = self.tokens, self.samples, self.audit, _Rejected(self.tokens)
         settings, counts, facts = tokens.manifest["settings"], tokens.manifest["counts"], tokens.vocabulary.facts
         preferences = _preferences(samples, tokens.task)
+        roles = {
+            role.name: {"tokens": int(count), "trained_tokens": int(trained), "weight": float(weight)}
+            for role, (count, trained, weight) in zip(Role, samples.by_role.sum(axis=0), strict=True)
+        }
         return {
             "settings": settings,
             "part": tokens.manifest.get("part"),
@@ -175,8 +176,8 @@ class Survey:
             | {"histogram": _histogram(samples.lengths, SAMPLE_BINS, samples=None)},
             "truncation": _truncation(samples, rejected.too_long, settings["max_length"], tokens.task),
             "context_length": facts.context_length,
-            "roles": _roles(samples),
-            "user_loss_percent": float(100 * samples.weight_by_role[:, Role.user].sum() / samples.weights.sum()),
+            "roles": {role.name: roles[role.name] for role in ROLES_AS_READ if roles[role.name]["tokens"]},
+            "user_loss_percent": float(100 * roles["user"]["weight"] / samples.weights.sum()),
             "endings": self._endings(),
             **model_needs(tokens),
             "findings": audit.found(),
@@ -235,18 +236,6 @@ class Survey:
                 {"token": text, "special": is_marker, "samples": int(counts[index]), "example": int(firsts[index])}
             )
         return endings
-
-
-def _roles(samples: Measured) -> Json:
-    return {
-        role.name: {
-            "tokens": int(samples.tokens_by_role[:, role].sum()),
-            "trained_tokens": int(samples.trained_by_role[:, role].sum()),
-            "weight": float(samples.weight_by_role[:, role].sum()),
-        }
-        for role in ROLES_AS_READ
-        if samples.tokens_by_role[:, role].any()
-    }
 
 
 def _last_trained(has_loss: np.ndarray, is_space: np.ndarray, starts: np.ndarray) -> np.ndarray:
