@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import transformers
 
 from packer.train.layout import PATHS, Paths, torch
 
@@ -18,6 +17,8 @@ PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 def obstacle(config: Any) -> str | None:
     """Why a model with this config cannot attend by paths, as far as that shows without running it."""
+    import transformers  # a loader with no model has no need of it
+
     if config is None or not hasattr(transformers, "AttentionInterface"):
         return "it has no AttentionInterface, which came with transformers 4.51"
     if others := set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS:
@@ -28,22 +29,24 @@ def obstacle(config: Any) -> str | None:
 
 
 def register(config: Any) -> None:
+    from transformers import AttentionInterface
+
     name = config._attn_implementation
-    present = transformers.AttentionInterface()[name]
+    present = AttentionInterface()[name]
     if not isinstance(present, _ByPaths):
-        transformers.AttentionInterface.register(name, _ByPaths(present, is_flash=name != "sdpa"))
+        AttentionInterface.register(name, _ByPaths(present, is_flash=name != "sdpa"))
 
 
 class _ByPaths:
     def __init__(self, wrapped: Callable, is_flash: bool) -> None:
         self._wrapped, self._is_flash = wrapped, is_flash
+        self._uncompiled = torch.compiler.disable(self._attend)  # each row has other lengths to compile for
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if PATHS not in options:
             return self._wrapped(*arguments, **options)
-        return self._attend(options.pop(PATHS), *arguments, **options)
+        return self._uncompiled(options.pop(PATHS), *arguments, **options)
 
-    @torch.compiler.disable  # each row has other lengths, and would be compiled anew
     def _attend(
         self, paths: Paths, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
     ) -> tuple[torch.Tensor, None]:

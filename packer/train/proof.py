@@ -62,6 +62,8 @@ def assert_samples_apart(model: Any, row: Row | Mapping[str, Any]) -> None:
 def require_module(model: Any) -> None:
     if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
         raise wrong_argument("model", model, "a language model, as a torch.nn.Module")
+    if next(model.parameters()).is_meta:
+        raise PackerError("the model is on the meta device, so it cannot be run.", "Load its weights first.")
 
 
 def flaw_in_rows(model: Any, form: Form, shares: bool) -> str | None:

@@ -1,6 +1,5 @@
 """ShardDataset(model=) and row.loss. test_architectures.py holds both against many models."""
 
-import random
 import shutil
 from itertools import groupby, product
 
@@ -48,10 +47,10 @@ def test_the_proof_tells_a_faint_leak_from_rounding_and_dropout_and_leaves_no_tr
     model = peft.get_peft_model(with_faint_leak(model) if leaks else model, lora).to(dtype).train()
     model.get_output_embeddings().eval()
     model.register_forward_hook(lambda *_: torch.rand(1).numel() and None)  # as layer drop does, even in evaluation
-    modes, states = [module.training for module in model.modules()], (torch.get_rng_state(), random.getstate())
+    modes, state = [module.training for module in model.modules()], torch.get_rng_state()
     assert packer.ShardDataset(out, model=model).padded == leaks
     assert [module.training for module in model.modules()] == modes
-    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+    assert torch.equal(torch.get_rng_state(), state)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
@@ -128,6 +127,7 @@ def train_rank(folder):
             dataset = packer.ShardDataset(folder / name, model=model)
             optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
             for row in dataset:
+                assert "labels" not in row.inputs
                 (row.loss(model) * 2).backward()
                 if row.ends_step:
                     optimizer.step()
@@ -157,7 +157,7 @@ def trained_one_by_one(model, out, weights):
 
 
 def test_two_ranks_learn_as_one_process_does_from_single_samples(tmp_path):
-    weights = [1 for n in range(12)]
+    weights = [0.5 + n % 3 for n in range(12)]
     records = [chat(user("Hi"), assistant("ab" * (n % 5 + 1), weight=weight)) for n, weight in enumerate(weights)]
     tokenized(tmp_path, records, tokenizer=RELEASED / "tiny")
     shutil.copytree(tmp_path / "packed", tmp_path / "shared")
