@@ -43,11 +43,12 @@ def related_samples(draw):
 
 
 def row_of(samples, form):
+    """A trained token weighs as much as its id."""
     shared = fold(samples) if form.by_paths else [0] * len(samples)
     own = [(ids[count:], labels[count:]) for (ids, labels), count in zip(samples, shared, strict=True)]
     ids, labels = (np.concatenate(part) for part in zip(*own, strict=True))
     lengths = np.array([len(each) for each, _ in own])
-    layout = Layout(form, 0, ids, labels, (labels != -100).astype(np.float32), lengths, lengths, np.array(shared))
+    layout = Layout(form, 0, ids, labels, labels.clip(0).astype(np.float32), lengths, lengths, np.array(shared))
     return Row(layout.inputs(), 0, True, 1, list(range(len(samples))), {}, [], 1.0, layout)
 
 
@@ -65,8 +66,7 @@ def sums_alone(model, samples):
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(samples=related_samples(), checkpointing=st.booleans())
 def test_logprobs_and_gradients_are_those_of_each_sample_alone(model_type, samples, checkpointing):
-    model = model_of(model_type)
-    model.gradient_checkpointing_disable()
+    model = copy.deepcopy(model_of(model_type))
     expected = with_gradients(model, sums_alone(model, samples))
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -80,8 +80,10 @@ def test_logprobs_and_gradients_are_those_of_each_sample_alone(model_type, sampl
 @pytest.mark.parametrize("form", [Form(), Form(padded=True), Form(by_paths=True)])
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(samples=related_samples())
-def test_rotation_gives_each_prompt_the_answer_before_it(form, samples):
+def test_each_token_has_its_weight_and_rotation_gives_each_prompt_the_answer_before_it(form, samples):
     model, crossed = model_of("llama"), []
+    losses = [-logprobs_alone(model, ids, labels) @ torch.tensor(ids[1:]).float() for ids, labels in samples]
+    torch.testing.assert_close(row_of(samples, form).loss(model), sum(losses))
     for index, (ids, labels) in enumerate(samples):
         prompt, answer = ids[: labels.count(-100)], [label for label in samples[index - 1][1] if label != -100]
         crossed.append((prompt + answer, [-100] * len(prompt) + answer))

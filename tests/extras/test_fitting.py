@@ -18,7 +18,7 @@ from tests.extras.folding import balance_folded, logprobs_alone
 from tests.extras.launch import launch
 from tests.extras.test_architectures import folder_for
 from tests.promises.record import RELEASED
-from tests.support import assistant, chat, labels_of, read_samples, read_shards, tokenized, user
+from tests.support import assistant, chat, labels_of, read_samples, read_shards, user, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,7 @@ def test_a_model_whose_loss_is_wrong_even_alone_is_refused(out):
     for model, cause in (
         (tiny("bert"), "see those after it"),
         (peft.get_peft_model(tiny("llama"), tuning), "adds tokens"),
+        (tiny("llama").to("meta"), "meta device"),
     ):
         with pytest.raises(packer.PackerError, match=cause):
             packer.ShardDataset(out, model=model, padded=True)
@@ -113,6 +114,7 @@ def with_fsdp_2(model):
 WRAPPERS = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp1": with_fsdp_1, "fsdp2": with_fsdp_2}
 # Mamba leaks. LFM2 raises an error in the middle of a packed row.
 RUNS = [("packed", "llama"), ("shared", "llama"), ("packed", "mamba"), ("packed", "lfm2")]
+WEIGHTS = {"light": 0.5, "heavy": 3}
 
 
 def train_rank(folder):
@@ -141,15 +143,15 @@ def train_rank(folder):
     dist.destroy_process_group()
 
 
-def trained_one_by_one(model, out, weights):
+def trained_one_by_one(model, out):
     samples, optimizer = read_samples(out), torch.optim.SGD(model.parameters(), lr=0.01)
     rows = sorted((row for shard in read_shards(out) for row in shard), key=lambda row: row["step"])
     for _, step in groupby(rows, lambda row: row["step"]):
         loss = total = 0
-        for number in [number for row in step for number in row["sample_ids"]]:
+        for number, source in [pair for row in step for pair in zip(row["sample_ids"], row["sources"], strict=True)]:
             labels = labels_of(samples[number])
-            loss -= weights[number] * logprobs_alone(model, samples[number]["input_ids"], labels).sum()
-            total += weights[number] * (len(labels) - labels.count(-100))
+            loss -= WEIGHTS[source] * logprobs_alone(model, samples[number]["input_ids"], labels).sum()
+            total += WEIGHTS[source] * (len(labels) - labels.count(-100))
         (loss / total).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -157,17 +159,20 @@ def trained_one_by_one(model, out, weights):
 
 
 def test_two_ranks_learn_as_one_process_does_from_single_samples(tmp_path):
-    weights = [0.5 + n % 3 for n in range(12)]
-    records = [chat(user("Hi"), assistant("ab" * (n % 5 + 1), weight=weight)) for n, weight in enumerate(weights)]
-    tokenized(tmp_path, records, tokenizer=RELEASED / "tiny")
-    shutil.copytree(tmp_path / "packed", tmp_path / "shared")
+    recipe = {"tokenizer": str(RELEASED / "tiny"), "sources": {}, "balance": {"dp": 2}}
+    for name, weight in WEIGHTS.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [chat(user("Hi"), assistant(name[0] * n)) for n in range(1, 7)])
+        recipe["sources"][name] = {"path": f"{name}.jsonl", "weight": weight}
+    packer.build(write_jsonl(tmp_path / "recipe.yaml", [recipe]), out=tmp_path / "mixture")
+    for name in "packed", "shared":
+        shutil.copytree(tmp_path / "mixture" / "train", tmp_path / name)
     packer.balance(tmp_path / "packed", dp=2, batch_size=3, max_tokens=70)
     balance_folded(tmp_path / "shared", dp=2, batch_size=3, max_tokens=70)
     assert any(any(row["shared_lengths"]) for row in read_shards(tmp_path / "shared")[0])
     launch(train_rank, tmp_path)
     ranks = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)]
     for name, model_type in RUNS:
-        expected = trained_one_by_one(tiny(model_type), tmp_path / name, weights)
+        expected = trained_one_by_one(tiny(model_type), tmp_path / name)
         for results, wrapper in product(ranks, WRAPPERS):
             padded, found = results[wrapper, name, model_type]
             assert padded == (model_type != "llama")
