@@ -14,12 +14,7 @@ from packer.train.rows import WITHOUT_SHARING, config_of
 PASS_THE_MODEL = "pass model=, so that the loader tests it, or pass padded=True"
 
 
-def form_without_model(shards: ShardsFolder, shares: bool, padded: bool, proved_apart: bool) -> Form:
-    if shares:
-        raise PackerError(
-            f"{shards.place}: has rows with shared prefixes, which plain attention would run wrongly.",
-            "Pass model= to ShardDataset, or balance again without --share-prefixes.",
-        )
+def form_without_model(shards: ShardsFolder, padded: bool, proved_apart: bool) -> Form:
     architecture = shards.architecture()
     if shards.is_packed and not (padded or proved_apart):
         require_apart(shards, installed("transformers"), PASS_THE_MODEL, "proved_apart=True")

@@ -66,6 +66,8 @@ class ShardDataset(torch.utils.data.IterableDataset):
         self.shards = shards = _open(dir)
         if world_size != shards.dp:
             raise _other_world_size(shards, world_size)
+        if model is None:  # before a download, so that a refusal is quick
+            self._form = form_without_model(shards, padded, proved_apart)
         self._shard: Shard | None = shards.shard(self._rank)
         self._rows_by_step = self._shard.rows_by_step
         self._order = Order(shards, self._rows_by_step, repeat=0)
@@ -78,10 +80,13 @@ class ShardDataset(torch.utils.data.IterableDataset):
 
         self._shared_column = own_column("shared_lengths", shards.kept)
         self._shares = self._shared_column in self._stored_row(0).schema.names
-        if model is None:
-            self._form = form_without_model(shards, self._shares, padded, proved_apart)
-        else:
+        if model is not None:
             self._form = form_for(model, shards, self._shares, padded)
+        elif self._shares:
+            raise PackerError(
+                f"{shards.place}: has rows with shared prefixes, which plain attention would run wrongly.",
+                "Pass model= to ShardDataset, or balance again without --share-prefixes.",
+            )
 
     @property
     def padded(self) -> bool:

@@ -44,10 +44,10 @@ def trainer_losses(exported, folder, tokenizer):
 def train_rank(folder, exported):
     tokenizer = load(folder / "packed" / "tokenizer")
     dist.init_process_group("gloo")
-    ours = [
-        list(train(tiny_model(tokenizer, 0), tiny_model(tokenizer, 1), packer.ShardDataset(folder / name)))
-        for name in ("packed", "in_rows")
-    ]
+    ours = []
+    for name in "packed", "in_rows":
+        model = tiny_model(tokenizer, 0)
+        ours.append(list(train(model, tiny_model(tokenizer, 1), packer.ShardDataset(folder / name, model=model))))
     theirs = trainer_losses(exported, folder, tokenizer)
     if dist.get_rank() == 0:
         (folder / "losses.json").write_text(json.dumps([*ours, theirs]))

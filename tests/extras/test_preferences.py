@@ -67,7 +67,7 @@ def test_the_loop_on_packed_rows_has_the_loss_of_dpotrainer_on_padded_ones(tmp_p
     longest = max(len(sample["input_ids"]) for sample in samples)
     assert packer.balance(in_rows, dp=2, batch_size=4, max_tokens=2 * longest)["rows"] == 16
     packer.balance(tmp_path / "packed", dp=2, batch_size=4)
-    steps = packer.ShardDataset(tmp_path / "packed", 0, 2).steps
+    steps = packer.ShardDataset(tmp_path / "packed", 0, 2, padded=True).steps
     launch(train_rank, tmp_path, export(tmp_path))
     ours, accumulated, theirs = json.loads((tmp_path / "losses.json").read_text())
     assert len(ours) == steps == 4 and max(ours) - min(ours) > 0.1
@@ -81,7 +81,7 @@ def test_ktotrainer_trains_from_the_export(tmp_path):
     packer.balance(tmp_path / "packed", dp=1, batch_size=4)
     losses = trainer_losses(export(tmp_path), tmp_path, load_tokenizer(TINY))
     assert len(set(losses)) == 4 and all(map(math.isfinite, losses))
-    for row in packer.ShardDataset(tmp_path / "packed"):
+    for row in packer.ShardDataset(tmp_path / "packed", proved_apart=True):
         assert row.fields["label"] == [number % 2 == 1 for number in row.sample_ids]
 
 

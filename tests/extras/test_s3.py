@@ -191,8 +191,8 @@ def test_each_rank_fetches_only_its_own_shard_and_only_once(builds, bucket, serv
     with pytest.raises(PackerError, match=f"^{url}/shards: was made for 3 ranks"):
         packer.ShardDataset(url, 0, 2)
     with ThreadPoolExecutor(4) as pool:
-        datasets = list(pool.map(lambda rank: packer.ShardDataset(url, rank, 3), [1, 1, 1, 2]))
-    expected = [row.inputs["input_ids"].tolist() for row in packer.ShardDataset(local, 1, 3)]
+        datasets = list(pool.map(lambda rank: packer.ShardDataset(url, rank, 3, proved_apart=True), [1, 1, 1, 2]))
+    expected = [row.inputs["input_ids"].tolist() for row in packer.ShardDataset(local, 1, 3, proved_apart=True)]
     loader = DataLoader(datasets[0], batch_size=None, num_workers=2, multiprocessing_context="fork")
     for rows in (datasets[1], loader, pickle.loads(pickle.dumps(datasets[2]))):  # a spawned worker gets a pickle
         assert [row.inputs["input_ids"].tolist() for row in rows] == expected
@@ -202,20 +202,22 @@ def test_each_rank_fetches_only_its_own_shard_and_only_once(builds, bucket, serv
 def test_a_shard_whose_download_broke_is_not_kept(builds, bucket, server, tmp_path):
     upload_build(f"{bucket}/out", builds[0])
     server.break_after()
-    packer.ShardDataset(f"{bucket}/out/train", 1, 3)
+    packer.ShardDataset(f"{bucket}/out/train", 1, 3, proved_apart=True)
     server.break_after(down=server.passed["down"] - 500)
     with pytest.raises(PackerError, match=r"rank-00000\.arrow: cannot be downloaded"):
-        packer.ShardDataset(f"{bucket}/out/train", 0, 3)
+        packer.ShardDataset(f"{bucket}/out/train", 0, 3, proved_apart=True)
     assert len([path for path in tmp_path.glob("cache/shards/*/*") if path.stat().st_size]) == 1
     server.break_after()
     expected = read_shards(laid_out(tmp_path / "local", builds[0]) / "train")[0]
-    rows = packer.ShardDataset(f"{bucket}/out/train", 0, 3)
+    rows = packer.ShardDataset(f"{bucket}/out/train", 0, 3, proved_apart=True)
     assert [row.sample_ids for row in rows] == [row["sample_ids"] for row in expected]
 
 
 def test_shards_replaced_under_a_job_are_not_called_damaged(builds, bucket, tmp_path):
     upload_build(f"{bucket}/out", builds[0])
-    in_a_spawned_worker = pickle.loads(pickle.dumps(packer.ShardDataset(f"{bucket}/out/train", 1, 3)))
+    in_a_spawned_worker = pickle.loads(
+        pickle.dumps(packer.ShardDataset(f"{bucket}/out/train", 1, 3, proved_apart=True))
+    )
     upload_build(f"{bucket}/out", builds[1])
     shutil.rmtree(tmp_path / "cache/shards")
     with pytest.raises(PackerError, match="train/shards: was replaced by other shards"):
@@ -224,6 +226,7 @@ def test_shards_replaced_under_a_job_are_not_called_damaged(builds, bucket, tmp_
 
 def test_loading_from_s3_reaches_no_tokenizer_code(builds, bucket):
     upload_build(f"{bucket}/out", builds[0])
-    code = f"import sys, packer; packer.ShardDataset('{bucket}/out/train', 0, 3)[0]; print(*sys.modules)"
+    dataset = f"packer.ShardDataset('{bucket}/out', 0, 3, proved_apart=True)"
+    code = f"import sys, packer; {dataset}[0]; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "s3fs" in modules and not {"transformers", "tokenizers", "packer.encode", "packer.read"} & set(modules)
