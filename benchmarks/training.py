@@ -37,6 +37,7 @@ def real_run(folder: Path) -> Iterator[Line]:
     from packer import trainers
 
     sources = {name: {"path": str(SAMPLES / f"{name}.jsonl"), "share": 0.5} for name in ("chat", "moss")}
+    sources["moss"]["strip"] = ["reasoning", "tools"]
     recipe = {"tokenizer": DEFAULT_TOKENIZER, "max_length": 256, "sources": sources, "validation": 0.05}
     (folder / "recipe.yaml").write_text(json.dumps(recipe | {"balance": {"dp": 1, "batch_size": 4}}))
     packer("build", folder / "recipe.yaml", "--out", folder / "mixture")

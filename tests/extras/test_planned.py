@@ -16,6 +16,7 @@ import yaml
 
 import packer
 import packer.trainers
+from tests.extras.folding import balance_folded
 from tests.extras.launch import launch
 from tests.extras.planned_ranks import (
     OTHER_LOSSES,
@@ -170,6 +171,18 @@ def test_a_role_weighs_its_tokens_and_a_mixture_of_experts_keeps_its_own_loss(na
     expected = (losses * weights).sum() / weights.sum() + 0.5 * output.aux_loss
     trainer = getattr(packer.trainers, name)(model, arguments(name, tmp_path), train_dataset=tmp_path / "packed")
     assert len(weights.unique()) == 2 and trainer.train().training_loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_rows_with_shared_prefixes_teach_the_same_in_fewer_tokens(name, tmp_path):
+    tokenized(tmp_path, records(TASKS[name], "long", 6), task=TASKS[name], tokenizer=TINY)
+    runs = []
+    for balance in (packer.balance, balance_folded):
+        balance(tmp_path / "packed", dp=1, batch_size=4)
+        runs.append(outcome(trainer_for(name, tmp_path / "packed", tmp_path)))
+    plain, shared = runs
+    assert_same_weights(shared, plain["end"])
+    assert shared["logs"][-1]["num_tokens"] < plain["logs"][-1]["num_tokens"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "bert"])

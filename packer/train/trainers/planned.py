@@ -135,10 +135,10 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Steps) -> tuple[int, ...]:
         """The passes, the steps in one, the samples in one and in all, those in a step, the batches and the steps."""
-        shards = dataloader.dataset.shards
+        shards, samples = dataloader.dataset.shards, len(dataloader.dataset)
         steps = args.max_steps if args.max_steps > 0 else shards.end_step
-        a_step = len(dataloader.dataset) // (shards.end_step - shards.first_step)
-        return 1, shards.end_step, len(dataloader.dataset), a_step * steps, a_step, shards.end_step, steps
+        a_step = samples / (shards.end_step - shards.first_step)
+        return 1, shards.end_step, samples, round(a_step * steps), round(a_step), shards.end_step, steps
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs  # a row moves to the device as it runs
