@@ -72,7 +72,7 @@ def flaw_in_rows(model: Any, form: Form, shares: bool) -> str | None:
     samples = np.arange(len(LENGTHS)).repeat(LENGTHS)
     is_last, is_watched = samples == samples[-1], samples % 2 == 1
 
-    def inputs(is_changed: Any) -> dict[str, Any]:
+    def inputs(is_changed: np.ndarray | bool) -> dict[str, Any]:
         return _inputs(form, np.where(is_changed, others, ids), LENGTHS, SHARED * shares)
 
     try:
@@ -139,10 +139,11 @@ def _without_ddp(model: Any) -> Any:
     return model
 
 
-def _random_ids(model: Any) -> np.ndarray:
-    """Twice as many as the loader's row has. Special and unused tokens lie at the ends of a vocabulary."""
+def _random_ids(model: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For the loader's row, and others to change it. Special and unused tokens lie at the ends of a vocabulary."""
     size = getattr(config_of(model), "vocab_size", 256)
-    return np.random.default_rng(0).integers(size // 8, size // 2, (2, LENGTHS.sum()))
+    ids, others = np.random.default_rng(0).integers(size // 8, size // 2, (2, int(LENGTHS.sum())))
+    return ids, others
 
 
 def _inputs(form: Form, ids: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> dict[str, Any]:

@@ -121,13 +121,13 @@ def test_a_broken_upload_leaves_the_earlier_build_and_a_rerun_ends_it(builds, bu
 
 def test_a_broken_upload_of_one_file_leaves_the_earlier_one(builds, bucket, server, tmp_path):
     old, new = (laid_out(tmp_path / str(number), files) / "train" for number, files in enumerate(builds))
-    packer.export(old, to="trl", out=f"{bucket}/t.parquet")
+    packer.export(old, to="trl", out=f"{bucket}/t.parquet", proved_apart=True)
     before = objects(bucket)
     server.break_after()
-    packer.export(old, to="trl", out=f"{bucket}/t.parquet")
+    packer.export(old, to="trl", out=f"{bucket}/t.parquet", proved_apart=True)
     server.break_after(up=server.passed["up"] - 500)
     with pytest.raises(PackerError, match="cannot be uploaded"):
-        packer.export(new, to="trl", out=f"{bucket}/t.parquet")
+        packer.export(new, to="trl", out=f"{bucket}/t.parquet", proved_apart=True)
     server.break_after()
     assert objects(bucket) == before
 
