@@ -1,71 +1,113 @@
-"""Conversations to drafts: by replay where every gap of the rendering is known, and else by the full path.
+"""Conversations to drafts, in the quickest of three ways that give the same draft:
 
-What is remembered here saves time, and must not move a mask. So the full path checks a sample of the replays.
+    mould.py      a plain chat, under a template that does not look at its texts: Jinja does not run
+    replay.py     Jinja gives the text, and every gap of markup in it is known
+    template.py   the full path, from which the other two learn
+
+What is remembered saves time, and must not move a mask. So the full path checks a sample of the other drafts.
 """
 
 import json
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 
 from packer.errors import InvalidRecord
 from packer.model import Conversation, Draft, Json, TokenizerFacts
 from packer.options import SpecialText
+from packer.render.dialect import Dialect
+from packer.render.mould import Mould
 from packer.render.places import Places, Searcher
-from packer.render.replay import Replay
-from packer.render.sandbox import MAX_STEPS, Steps
+from packer.render.replay import Replay, facts_of
+from packer.render.sandbox import MAX_STEPS, Steps, TemplateRefused
 from packer.render.spellings import Cutter
 from packer.render.template import Template
+from packer.render.watcher import MARK, Watcher
 from packer.render.written import mentions_in, require_mentions_kept
 
 CHECKED_EVERY = 256
-MANY_MESSAGES = 64  # past these, it pays to learn the length of a record before any prompt is rendered
+MOST_MOULDS = 256
+MANY_MESSAGES = 64  # a longer conversation seldom has the roles of another, and its prompts take long to render
 RENDERINGS_A_MESSAGE = 8  # the full path takes no more
 
 
 class ReplayFailed(Exception):
-    """A replay differs from the full path, so the whole run is done again on that."""
+    """A quick draft differs from the full path, so the whole run is done again on that."""
 
 
 class Drafter:
     def __init__(self, template: Template, cutter: Cutter, replays: bool) -> None:
         self.template, self._cutter, self._replays = template, cutter, replays
         self._searcher, self._replay = Searcher(template), Replay(template, cutter)
+        self._mould_for = lru_cache(MOST_MOULDS)(self._make_mould)
         self.until_check = 0
 
     def draft(self, conversation: Conversation, may_be_rough: bool) -> Draft:
         """A rough draft only tells the length, and saves work on a long conversation or one that mentions a tag."""
+        plain = self._searcher.plain(conversation) if self._replays and not conversation.variables else None
+        mould = self._mould_for(plain.roles) if plain and len(plain.roles) <= MANY_MESSAGES else None
+        if plain and mould and (draft := mould.draft(plain)):
+            self._check_some(draft, conversation)
+            return draft
+        draft, places = self._rendered(conversation, may_be_rough)
+        if plain and mould and places:
+            mould.learn(plain, places.gaps, draft)
+        return draft
+
+    def _rendered(self, conversation: Conversation, may_be_rough: bool) -> tuple[Draft, Places | None]:
+        """With its places, if it can be replayed."""
         template, steps = self.template, Steps()
         mentioned = mentions_in(conversation)
         if mentioned and not may_be_rough:
             require_mentions_kept(conversation, mentioned, template)
-        conversation = template.adapt(conversation)
-        text, count = template.true_text(conversation, steps), len(conversation.messages)
+        adapted = template.adapt(conversation)
+        text, count = template.true_text(adapted, steps), len(adapted.messages)
 
         rough = may_be_rough and (bool(mentioned) or (template.prompt.reads_details and count > MANY_MESSAGES))
-        # Whether a record is within the limit must not depend on the path that it takes.
+        # Whether a record is within the limit must not depend on the way that it takes.
         is_near_limit = (MAX_STEPS - steps.left) * count * RENDERINGS_A_MESSAGE > MAX_STEPS
-        is_unusual = rough or mentioned or is_near_limit or conversation.weighted_text or conversation.documents
-        places = self._searcher.places(conversation, text) if self._replays and not is_unusual else None
-        if not places or not (keys := self._keys(conversation, text, places)):
-            return template.draft(conversation, text, steps, self._cutter, rough).draft
+        may_replay = self._replays and not (rough or mentioned or is_near_limit)
+        places = self._searcher.places(adapted, text) if may_replay else None
+        if not places or not (keys := self._keys(adapted, text, places)):
+            return template.draft(adapted, text, steps, self._cutter, rough).draft, None
+        if replayed := self._replay.draft(adapted, text, places, keys):
+            self._check_some(replayed, conversation)
+            return replayed, places
 
-        replayed = self._replay.draft(conversation, text, places, keys)
-        self.until_check -= 1
-        if replayed and self.until_check > 0:
-            return replayed
-        try:
-            draft, said, appended = template.draft(conversation, text, steps, self._cutter)
-        except InvalidRecord:
-            if replayed:
-                raise ReplayFailed from None
-            raise
-        if replayed:
-            self.until_check = CHECKED_EVERY
-        elif said:
+        draft, said, appended = template.draft(adapted, text, steps, self._cutter)
+        if said:
             self._replay.learn(places, keys, draft, said, appended)
-            replayed = self._replay.draft(conversation, text, places, keys)  # the gaps that were known must hold too
-        if replayed and all_of(replayed) != all_of(draft):
-            raise ReplayFailed
-        return draft
+        if replayed := self._replay.draft(adapted, text, places, keys):
+            _require_same(replayed, draft)  # the gaps that were known must hold here too
+        return draft, places if replayed else None
+
+    def _check_some(self, draft: Draft, conversation: Conversation) -> None:
+        self.until_check -= 1
+        if self.until_check > 0:
+            return
+        self.until_check = CHECKED_EVERY
+        template, adapted, steps = self.template, self.template.adapt(conversation), Steps()
+        try:
+            _require_same(draft, template.draft(adapted, template.true_text(adapted, steps), steps, self._cutter).draft)
+        except InvalidRecord:
+            raise ReplayFailed from None
+
+    def _make_mould(self, roles: tuple[str, ...]) -> Mould | None:
+        if self.template.prompt.reads_details:
+            return None
+        # No way to escape a text leaves this ending as it is.
+        texts = [f'{MARK}{number}"\ue000' for number in range(len(roles))]
+        stand_in = Conversation([{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)])
+        try:
+            self._watched.render(stand_in, Steps())
+            draft, places = self._rendered(stand_in, may_be_rough=False)
+        except (TemplateRefused, InvalidRecord):
+            return None
+        return places and Mould(draft, texts, places.gaps, self._cutter)
+
+    @cached_property
+    def _watched(self) -> Dialect:
+        template = self.template
+        return replace(template.dialect, sandbox=Watcher(template.sandbox.source, template.name, template.tags))
 
     def _keys(self, conversation: Conversation, text: str, places: Places) -> list | None:
         """For each gap, the kind of text that follows it. Before an answer, also what its prompt can depend on."""
@@ -88,12 +130,11 @@ class Drafter:
         return keys
 
 
-def all_of(draft: Draft) -> tuple:
-    """What decides the sample: the text, and all that its mask is made from."""
-    outline = draft.outline
-    spans = (list(draft.sizes), outline.roles.tolist(), outline.messages.tolist())
-    answers = (outline.turn_ends.tolist(), outline.answer_ends, outline.lost_reasoning, outline.empty_thoughts)
-    return "".join(map(str, draft.pieces)), spans, answers, sorted(outline.warnings.tolist()), len(outline.faults)
+def _require_same(quick: Draft, full: Draft) -> None:
+    """The text, and all that its mask is made from."""
+    one, other = (("".join(map(str, it.pieces)), list(it.sizes), facts_of(it.outline)) for it in (quick, full))
+    if one != other:
+        raise ReplayFailed
 
 
 class ChatRenderer:

@@ -48,6 +48,14 @@ class Places(NamedTuple):
     arguments: list  # of each call
 
 
+class Plain(NamedTuple):
+    """A conversation in which each message is one text with no tag."""
+
+    roles: tuple[str, ...]
+    contents: list[str]
+    texts: list[str]  # stripped
+
+
 class Searcher:
     def __init__(self, template: Template) -> None:
         tags, spellings = template.tags | ALL_TAGS, template.spellings
@@ -58,8 +66,11 @@ class Searcher:
 
     def places(self, conversation: Conversation, rendering: str) -> Places | None:
         """None if a text is missing, or if the record holds what only the full path handles."""
+        if conversation.weighted_text or conversation.documents:
+            return None
         arguments: list = []
-        wanted = self._plain_texts(conversation) or self._texts(conversation, arguments)
+        plain = self.plain(conversation)
+        wanted = (_plain_kinds(plain.roles), plain.texts) if plain else self._texts(conversation, arguments)
         if wanted is None:
             return None
         kinds, texts, gaps, position = [], [], [], 0
@@ -76,15 +87,16 @@ class Searcher:
         gaps.append(rendering[position:])
         return Places(kinds, texts, gaps, arguments)
 
-    def _plain_texts(self, conversation: Conversation) -> tuple[list[Kind], list[str]] | None:
-        """As `_texts`, with no loop in Python, if each message is one bare text."""
+    def plain(self, conversation: Conversation) -> Plain | None:
         messages = conversation.messages
-        if conversation.tools or sum(map(len, messages)) != 2 * len(messages):
+        has_more = conversation.tools or conversation.weighted_text or conversation.documents
+        if has_more or sum(map(len, messages)) != 2 * len(messages):
             return None
-        texts, roles = list(map(str.strip, map(CONTENT, messages))), tuple(map(ROLE, messages))
+        roles, contents = tuple(map(ROLE, messages)), list(map(CONTENT, messages))
+        texts = list(map(str.strip, contents))
         if "tool" in roles or not all(texts) or self._unusual.finds("\0".join(texts)):
             return None
-        return _plain_kinds(roles), texts
+        return Plain(roles, contents, texts)
 
     def _texts(self, conversation: Conversation, arguments: list) -> tuple[list[Kind], list[str]] | None:
         messages = conversation.messages

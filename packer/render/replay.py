@@ -196,6 +196,12 @@ class Replay:
         return self._states.setdefault(memory, len(self._states))
 
 
+def facts_of(outline: Outline) -> tuple:
+    """To compare outlines by."""
+    spans = (outline.roles.tolist(), outline.messages.tolist(), outline.turn_ends.tolist(), outline.answer_ends)
+    return spans, sorted(outline.warnings.tolist()), outline.lost_reasoning, outline.empty_thoughts, len(outline.faults)
+
+
 def _agree(said: list[Said], found: list[Said]) -> bool:
     """Whether each text was found inside one of its own message, and nothing was passed over."""
     starts, hit = [start for start, _, _ in said], set()

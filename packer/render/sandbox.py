@@ -67,7 +67,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(tojson=to_json, counted=self._counted, small=bounds.small)
         self.globals.update(raise_exception=_refuse, namespace=PlainNamespace)
         try:
-            tree = _with_limits(self.parse(source))
+            tree = self.rewritten(self.parse(source))
             "".join(str(node.value) for node in tree.find_all(nodes.Const)).encode()  # no half of a character
             self.template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError, UnicodeError) as error:
@@ -75,6 +75,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 f"{name}: line {getattr(error, 'lineno', 1)} of the chat template is not valid Jinja ({error}).",
                 "Fix it, or name another with --chat-template.",
             ) from None
+
+    def rewritten(self, tree: nodes.Template) -> nodes.Template:
+        """Work can run away only in loops and calls, and a text can keep doubling only in a variable or an argument."""
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+        for assignment in tree.find_all(nodes.Assign):
+            if isinstance(assignment.node, nodes.Add | nodes.Concat):
+                assignment.node = nodes.Filter(assignment.node, "small", [], [], None, None, lineno=assignment.lineno)
+        return tree
 
     def render(self, variables: Json, steps: Steps) -> str:
         context = Context(self, {**self.globals, **variables}, None, {})
@@ -120,16 +129,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
 def compiled(source: str, name: str) -> Sandbox:
     """Records with other template variables share the compiled template."""
     return Sandbox(source, name)
-
-
-def _with_limits(tree: nodes.Template) -> nodes.Template:
-    """Work can run away only in loops and calls, and a text can keep doubling only in a variable or an argument."""
-    for loop in list(tree.find_all(nodes.For)):
-        loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
-    for assignment in tree.find_all(nodes.Assign):
-        if isinstance(assignment.node, nodes.Add | nodes.Concat):
-            assignment.node = nodes.Filter(assignment.node, "small", [], [], None, None, lineno=assignment.lineno)
-    return tree
 
 
 def to_json(
