@@ -28,6 +28,8 @@ _as_json = msgspec.json.Encoder(enc_hook=str).encode
 # Of a content or a reasoning: its tags, and between them whether there is a text.
 Pattern = tuple[str | bool, ...]
 ONE_TEXT: Pattern = (True,)
+# Of a message: its role; up to the first question, the roles before it; and whether it is the last answer.
+Standing = tuple[str, tuple[str, ...] | None, bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,21 +139,12 @@ def _data_of(conversation: Conversation) -> str:
     return _as_json([conversation.tools, data]).decode()
 
 
-class Standing(NamedTuple):
-    """What the roles of a conversation say of one message."""
-
-    role: str
-    opening: tuple[str, ...] | None  # the roles before it, up to the first question
-    is_last_answer: bool
-
-
 @lru_cache(1024)
 def _standings(roles: tuple[str, ...]) -> list[Standing]:
     first_question = roles.index("user") if "user" in roles else 1
     last = last_answer(roles)
     return [
-        Standing(role, roles[:index] if index <= first_question else None, index == last)
-        for index, role in enumerate(roles)
+        (role, roles[:index] if index <= first_question else None, index == last) for index, role in enumerate(roles)
     ]
 
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
@@ -49,7 +50,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     """One compiled template."""
 
     intercepted_binops = frozenset(("**", "*", "%"))
-    code_generator_class = Compiler
+    code_generator_class: type[CodeGenerator] = Compiler
 
     def __init__(self, source: str, name: str) -> None:
         # The optimizer would run parts of the template while it compiles them, outside the limits.

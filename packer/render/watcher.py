@@ -115,7 +115,8 @@ class Watcher(Sandbox):
 
 def _unmarked(value: Any) -> Any:
     if isinstance(value, dict | list | tuple | type({}.values()) | type({}.items())):
-        for item in value.values() if isinstance(value, dict) else value:
+        items: Any = value.values() if isinstance(value, dict) else value
+        for item in items:
             _unmarked(item)
     elif isinstance(value, Length | Iterator | Namespace) or (isinstance(value, str) and MARK in value):
         raise TemplateRefused
@@ -128,7 +129,7 @@ class _Operators(NodeTransformer):
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
         lefts = [node.expr, *(operand.expr for operand in node.ops)]
-        steps = [
+        steps: list[nodes.Node] = [
             _filter("compared", left, nodes.Const(operand.op), operand.expr)
             for left, operand in zip(lefts, node.ops, strict=False)
         ]
@@ -152,5 +153,5 @@ class _Operators(NodeTransformer):
         return node
 
 
-def _filter(name: str, subject: nodes.Node, *arguments: nodes.Node) -> nodes.Node:
-    return nodes.Filter(subject, name, list(arguments), [], None, None).set_lineno(subject.lineno or 1)
+def _filter(name: str, subject: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(subject, name, list(arguments), [], None, None, lineno=subject.lineno or 1)

@@ -1,6 +1,7 @@
 """Masks against the slow and obvious version, and replays against the full path, under published and odd templates."""
 
 import random
+import threading
 from itertools import count
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import packer
 from packer.model import Conversation
+from packer.render.mould import Mould
 from packer.render.replay import Replay
 from packer.render.sandbox import Sandbox
 from tests.real_tokenizers import EACH_PUBLISHED, template
@@ -217,6 +219,31 @@ def test_the_full_path_renders_a_long_run_no_more_often_than_a_short_one(name, f
     assert counts[0] == counts[1] > 1
 
 
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4", "mistral"])
+def test_a_plain_chat_with_known_roles_and_white_space_needs_no_jinja(name, facts, monkeypatch):
+    renderer = renderer_for(template(name), facts)
+    for question, answer in [("Q", "A"), (" Q", "A"), ("Q", "A\n")]:
+        draft_of(renderer, Conversation([user(question), assistant(answer)] * 2))
+    ragged = Conversation([user(" One"), assistant("Uno 中"), user("Two"), assistant("Dos\n")])
+    expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), ragged))
+    monkeypatch.delattr("packer.render.sandbox.Sandbox.render")
+    assert all_of(draft_of(renderer, ragged)) == expected and not isinstance(expected, str)
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_a_template_that_looks_at_the_words_gives_its_own_text_for_each(condition, facts):
+    source = (
+        "{% set ns = namespace(seen=false) %}{% for letter in messages[0].content if letter == '?' %}"
+        "{% set ns.seen = true %}{% endfor %}" * (condition == "ns.seen")
+    )
+    source += f"{{% set all = messages %}}{{% set messages = all[:1] %}}{{{{ 'Yes' if {condition} else 'No' }}}}"
+    source += "{% for m in all %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    fast, full = renderer_for(source, facts), renderer_for(source, facts, replays=False)
+    for question in ["Hi", "W0X", *(f"{before}W{after}" for before in BEFORE[4:] for after in AFTER[4:])]:
+        conversation = Conversation([user(question), assistant("A")])
+        assert all_of(draft_of(fast, conversation)) == all_of(draft_of(full, conversation))
+
+
 def test_records_that_differ_in_a_date_share_what_is_learnt_but_not_those_with_other_markup(facts):
     source = (
         "{{ day }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ end or '<|im_end|>' }}{% endfor %}"
@@ -240,9 +267,11 @@ def test_tools_and_arguments_that_look_like_markup_move_no_mask_and_no_warning(n
         assert all_of(draft_of(fast, conversation, train_on)) == all_of(draft_of(full, conversation, train_on))
 
 
-def test_a_replay_with_the_right_text_and_a_wrong_mask_is_caught_and_the_run_starts_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("way", [Mould, Replay])
+def test_a_draft_with_the_right_text_and_a_wrong_mask_is_caught_and_the_run_starts_again(way, tmp_path, monkeypatch):
+    monkeypatch.setattr("packer.tokenizing.chunk._last", threading.local())  # so that nothing is known yet
     data = write_jsonl(tmp_path / "d.jsonl", [chat(user("Q"), assistant(f"Answer {n}")) for n in range(3)])
-    replay, spoilt = Replay.draft, []
+    replay, spoilt = way.draft, []
 
     def with_wrong_mask(*arguments):
         if draft := replay(*arguments):
@@ -250,7 +279,7 @@ def test_a_replay_with_the_right_text_and_a_wrong_mask_is_caught_and_the_run_sta
             draft.sizes[-3:-1] = [draft.sizes[-3] + 6, draft.sizes[-2] - 6]
         return draft
 
-    monkeypatch.setattr(Replay, "draft", with_wrong_mask)
+    monkeypatch.setattr(way, "draft", with_wrong_mask)
     packer.tokenize(data, out=tmp_path / "out", workers=1)
     trained = [texts_of(sample) for sample in read_samples(tmp_path / "out")]
     assert trained == [[f"Answer {n}<|im_end|>"] for n in range(3)] and len(spoilt) == 1
