@@ -12,6 +12,7 @@ import pyarrow as pa
 from packer.audit.samples import samples_together
 from packer.audit.token_rules import Failures, Lists, Samples, check_unlisted_files, digests, field_digests, require
 from packer.model import NO_LOSS, Plan
+from packer.plan.measures import phase_starts
 from packer.store.manifest import MANIFEST
 from packer.store.shards import ShardsFolder, own_column, shard_name
 from packer.store.tokens import TokensFolder
@@ -94,7 +95,11 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, f
     if failures:
         return None
     ids, sizes = np.concatenate([rows.samples for rows in ranks]), np.stack([rows.sizes for rows in ranks])
-    return Plan(ids, sizes, steps, dropped, has_pairs)
+    plan = Plan(ids, sizes, steps, dropped, has_pairs)
+    with failures.watching(manifest, "phases"):
+        starts = phase_starts(plan, tokens.phases(), shards.first_step)
+        require(starts == shards.phase_starts, f"misstates where its phases start, which is at the steps {starts}.")
+    return None if failures else plan
 
 
 def _read_ranks(shards: ShardsFolder, samples: Samples, failures: Failures) -> list[_Rows]:

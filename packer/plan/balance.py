@@ -10,7 +10,7 @@ from packer.model import Json
 from packer.options import Balance, Planning
 from packer.plan.advice import WILL_FAIL, advice
 from packer.plan.inputs import Epoch
-from packer.plan.measures import Limits, figures_of
+from packer.plan.measures import Limits, figures_of, phase_starts
 from packer.plan.planner import plan_epochs
 from packer.plan.reading import read_samples, require_uncut
 from packer.plan.resume import Past
@@ -29,12 +29,18 @@ def balance(options: Balance) -> Json:
     An argument that is None counts as left out. It then has its default, or with `from_step` the value that the
     present shards have.
     """
+    return balance_folder(options)
+
+
+def balance_folder(options: Balance, past: Past | None = None) -> Json:
+    """A build gives the `past`, since the shards that ran are not beside its new tokens."""
     root, given = options.dir, {name: options.given.get(name) for name in options_of(Planning)}
     TokensFolder(root)  # says what is missing before staging can say what is in the way
     with staging(root, "balance") as stage:
         tokens = TokensFolder(root)
         foreign_files(root / "shards")  # raises if the folder is not packer's
-        past = None if options.from_step is None else Past(tokens, options.from_step)
+        if past is None and options.from_step is not None:
+            past = Past(tokens, options.from_step)
         carried_over = past.carried_over(given) if past else {}
         facts = read_facts(tokens.tokenizer_path)
         settings = Planning.checked(**given | carried_over)
@@ -53,7 +59,10 @@ def balance(options: Balance) -> Json:
         warnings = past.warnings(plan, stated) if past else []
 
         later_starts = [(settings.from_step or 0) + count for count in accumulate(steps[:-1])]
-        epoch_starts = (past.epoch_starts if past else [0]) + later_starts
+        starts = {
+            "epoch_starts": (past.epoch_starts if past else [0]) + later_starts,
+            "phase_starts": phase_starts(plan, samples.phases, settings.from_step or 0),
+        }
         (stage.new / "shards").mkdir()
         body = {
             "settings": stated,
@@ -66,7 +75,7 @@ def balance(options: Balance) -> Json:
             "counts": figures,
             "files": write_shards(plan, tokens, settings, past.is_trained if past else None, stage, options),
             "dropped": {reason: ids.tolist() for reason, ids in plan.dropped.items()},
-            "epoch_starts": epoch_starts,
+            **starts,
             "resumed": past and past.manifest_entry(),
         }
         write_manifest(stage.new / "shards", "shards", body)
@@ -85,7 +94,7 @@ def balance(options: Balance) -> Json:
         "out": str(root / "shards"),
         "settings": stated,
         **figures,
-        "epoch_starts": epoch_starts,
+        **starts,
         "resumed": resumed,
         "warnings": warnings,
     }
@@ -96,6 +105,11 @@ def _require_suitable(tokens: TokensFolder, settings: Planning) -> None:
         raise PackerError(
             f"--pad-to writes a column `{TRUE_LENGTHS}`, and {tokens.path} has a kept field of that name.",
             "Tokenize again without that field in --keep, or rename it in the data.",
+        )
+    if settings.epochs > 1 and tokens.phases() is not None:
+        raise PackerError(
+            f"--epochs {settings.epochs}: {tokens.path} has phases, which run once.",
+            "For a longer run, give the recipe more `tokens` and its sources a higher `repeat`.",
         )
     if settings.cost == "flops" and not settings.hidden_size:
         raise PackerError(

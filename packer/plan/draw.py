@@ -31,8 +31,9 @@ def draw_batches(
         return
 
     if last_steps:
-        others, *tail = np.bincount(_place_in(last_steps, items), minlength=len(last_steps) + 1).tolist()
-        if not others % full_step and min(tail) >= dp:
+        others, *sizes = np.bincount(_place_in(last_steps, items)).tolist()
+        tail = [size for size in sizes if size]  # the rest are of other phases
+        if not others % full_step and min(tail, default=0) >= dp:
             yield items, np.array([full_step] * (others // full_step) + tail)
 
     step_sizes = _step_sizes(count, dp, full_step)
@@ -56,7 +57,7 @@ def _step_sizes(count: int, dp: int, full_step: int) -> np.ndarray:
 
 def _place_in(last_steps: Sequence[list[int]], items: Items) -> np.ndarray:
     """For each item, which of these steps holds it, from 1; or 0 if none does."""
-    places, first_samples = np.zeros(len(items), np.int8), items.first_samples
+    places, first_samples = np.zeros(len(items), np.int32), items.first_samples
     for place, samples in enumerate(last_steps, 1):
         places[np.isin(first_samples, samples, kind="table")] = place
     return places

@@ -48,6 +48,8 @@ class Samples(NamedTuple):
     has_pairs: bool = False
     describe: Callable[[int], str] = "sample {}".format
     """Names a sample in a message."""
+    phases: np.ndarray | None = None
+    """The phase of each sample, if a recipe gave them several."""
 
     @property
     def width(self) -> int:

@@ -53,6 +53,15 @@ def count_steps(plan: Plan) -> int:
     return int(plan.row_steps.max(initial=-1)) + 1
 
 
+def phase_starts(plan: Plan, phases: np.ndarray | None, first_step: int) -> list[int]:
+    """The first step of each phase. One that has no step starts where the next does."""
+    if phases is None:
+        return []
+    latest = np.zeros(count_steps(plan), np.int64)
+    np.maximum.at(latest, plan.parts() // len(plan.row_sizes), phases[plan.samples])
+    return (first_step + np.searchsorted(np.maximum.accumulate(latest), np.arange(phases.max() + 1))).tolist()
+
+
 def row_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
     """The cost of each row, with shape (dp, rows)."""
     loads = np.zeros(plan.row_sizes.shape, np.result_type(costs, np.int64))

@@ -2,6 +2,7 @@
 
 The samples become items (inputs.py), which the seed and the epoch's number shuffle. They are then planned in blocks,
 so that only a few numbers are held for each sample. What does not fill a block's last step goes into the next block.
+A recipe's phases come one after the other, and each ends as an epoch does.
 
 1. Draw the steps: decide which items share one. With --batch-size they fill the steps in order (draw.py), and with
    --max-tokens alone they are packed into rows (packing.py).
@@ -61,17 +62,27 @@ def _plan_blocks(samples: Samples, settings: Planning, epoch: Epoch) -> Iterator
     items, incomplete = gather_items(samples, settings)
     random = np.random.default_rng([settings.seed, epoch.number] if epoch.number else settings.seed)
     order = shuffled(items, epoch, random)
-    blocks = np.array_split(order, max(1, len(order) // _block_size(items)))
-    waiting = order[:0]
-    for block in blocks:
-        chosen, is_last = np.concatenate([waiting, block]), block is blocks[-1]
-        some = items[chosen]
-        layout = _lay_out(some, settings.drop_last or not is_last, epoch, random)
-        if layout is None or (is_last and not len(layout.items) and epoch.is_trained is None):
-            raise _no_plan(items, len(order), epoch)
-        waiting = chosen[~np.isin(some.first_samples, layout.items.first_samples)]
-        dropped = {"last": np.sort(items[waiting].samples), "incomplete_group": incomplete} if is_last else {}
-        yield _listed(layout, dropped)
+    phases, waiting = _by_phase(items, order), order[:0]
+    for phase in phases:
+        blocks = np.array_split(phase, max(1, len(phase) // _block_size(items)))
+        for block in blocks:
+            chosen, ends_phase = np.concatenate([waiting, block]), block is blocks[-1]
+            some, is_last = items[chosen], ends_phase and phase is phases[-1]
+            layout = _lay_out(some, settings.drop_last or not ends_phase, epoch, random)
+            if layout is None and not is_last:  # the next phase takes what cannot make a short step
+                layout = _lay_out(some, True, epoch, random)
+            if layout is None or (is_last and not len(layout.items) and epoch.is_trained is None):
+                raise _no_plan(items, len(phase), epoch)
+            waiting = chosen[~np.isin(some.first_samples, layout.items.first_samples)]
+            dropped = {"last": np.sort(items[waiting].samples), "incomplete_group": incomplete} if is_last else {}
+            yield _listed(layout, dropped)
+
+
+def _by_phase(items: Items, order: np.ndarray) -> list[np.ndarray]:
+    if items.data.phases is None or not len(order):
+        return [order]
+    phases = items.data.phases[items.first_samples][order]
+    return [order[phases == phase] for phase in np.unique(phases)]
 
 
 def _block_size(items: Items) -> int:
@@ -161,8 +172,9 @@ def _no_plan(items: Items, count: int, epoch: Epoch) -> PackerError:
     items_a_part = settings.batch_size and settings.batch_size // items.batch_share
     some = plural(count, items.noun.removesuffix("s"))
     if count < dp and epoch.is_trained is None:
+        whole = "data" if items.data.phases is None else "last phase"
         return PackerError(
-            f"{dp} ranks need at least as many {items.noun}, and the data has {count}.",
+            f"{dp} ranks need at least as many {items.noun}, and the {whole} has {count}.",
             f"Pass --dp {count} or less, or add data.",
         )
     if settings.drop_last:

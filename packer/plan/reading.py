@@ -16,7 +16,7 @@ from packer.store.tokens import TokensFolder
 
 def read_samples(tokens: TokensFolder, lengths: np.ndarray, group_by: str | None) -> Samples:
     groups = None if group_by is None else _read_groups(tokens, group_by)
-    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe)
+    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe, tokens.phases())
 
 
 def _read_groups(tokens: TokensFolder, field: str) -> Groups:

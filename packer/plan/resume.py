@@ -7,6 +7,7 @@ those are handed to the planner, and are stored, since the new shards may be rep
 
 from bisect import bisect_right
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from packer.errors import PackerError, UsageError, plural
 from packer.model import Json, Plan
 from packer.plan.inputs import Epoch
 from packer.store.manifest import read_manifest
-from packer.store.shards import CAPS, ShardsFolder, balance_commands, flags_of, steps_of
+from packer.store.shards import BUILD_AGAIN, CAPS, ShardsFolder, balance_commands, flags_of, steps_of
 from packer.store.tokens import TokensFolder
 
 
@@ -25,6 +26,7 @@ class Past:
     def __init__(self, tokens: TokensFolder, step: int) -> None:
         self.shards = shards = _present_shards(tokens, step)
         self.step = step
+        self._is_remixed: bool = shards.resumed.get("remixed", False)
         self._steps = _Steps(shards.plan(), shards.first_step)
         self._edges = [*shards.epoch_starts, shards.end_step]
         # The rest of the first epoch may have been dropped whole. Then no step is in it, but it is not over.
@@ -33,6 +35,15 @@ class Past:
         self.is_trained = self._trained(len(tokens))
         # The settings that the run trained under. A plan that starts at this very step has not run.
         self._ran = next(settings for settings in reversed(shards.history) if settings["from_step"] != step)
+
+    def trained_in_run(self) -> np.ndarray:
+        """Of each sample, whether a run of one epoch has trained it. A new mixture goes on in that epoch."""
+        self.epoch, self.epoch_starts = 0, [0]
+        return self._trained(len(self.is_trained))
+
+    def remix(self, is_trained: np.ndarray) -> None:
+        """Go on with other tokens, which hold all that the run has trained."""
+        self.is_trained, self._last_steps, self._is_remixed = is_trained, [], True
 
     def carried_over(self, given: Json) -> Json:
         """The present settings that stay, since the user left them out. The two caps go as one."""
@@ -94,6 +105,7 @@ class Past:
             "continues": [*before, shards.fingerprint],
             "earlier_settings": shards.history,
             "last_steps": self._last_steps,
+            "remixed": self._is_remixed,
         }
 
     def _trained(self, count: int) -> np.ndarray:
@@ -113,15 +125,15 @@ class Past:
 
     @cached_property
     def _last_steps(self) -> list[Json]:
-        """In the plan that ran, the last two steps of each epoch that are still to come, if they may be short."""
+        """In the plan that ran, the last two steps of each epoch or phase that are to come, if they may be short."""
         if self.shards.settings["from_step"] == self.step:  # these shards replaced it
             return self.shards.manifest["resumed"]["last_steps"]
         if self._ran["drop_last"] or not self._ran["batch_size"]:
             return []
         return [
-            {"epoch": epoch, "step": step, "samples": self._steps.listed(step)}
-            for epoch in range(self.epoch, len(self._edges) - 1)
-            for step in range(max(self.step, self._edges[epoch]), self._edges[epoch + 1])[-2:]
+            {"epoch": bisect_right(self._edges, step) - 1, "step": step, "samples": self._steps.listed(step)}
+            for start, end in pairwise(sorted([*self._edges, *self.shards.phase_starts]))
+            for step in range(max(self.step, start), end)[-2:]
         ]
 
     def _changed_steps(self, plan: Plan, dp: int) -> list[str]:
@@ -186,9 +198,9 @@ def _present_shards(tokens: TokensFolder, step: int) -> ShardsFolder:
         )
     if step < shards.first_step:
         up_to_step = [settings for settings in shards.history if (settings["from_step"] or 0) <= step]
+        again = f"Make the shards that held step {step} again with `{balance_commands(root, up_to_step)}`"
         raise PackerError(
             f"--from-step {step} is before {shards.path}, whose first step is {shards.first_step}.",
-            f"Make the shards that held step {step} again with `{balance_commands(root, up_to_step)}`, and then repeat "
-            "this command.",
+            f"{BUILD_AGAIN if shards.resumed.get('remixed') else again}, and then repeat this command.",
         )
     return shards

@@ -46,6 +46,8 @@ DEFAULT_SETTINGS: Json = {
     name: option.default for name, option in options_of(Planning).items() if option.default not in (None, REQUIRED)
 }
 CAPS = ("batch_size", "max_tokens")
+# `packer balance` alone cannot bring back a plan of a run whose mixture has changed.
+BUILD_AGAIN = "In a new folder, build the recipes that the run had before that step, in their order"
 NOT_RESUMED: Json = {"epoch": 0, "trained_samples": "", "trained_tokens": 0, "continues": [], "earlier_settings": []}
 
 
@@ -178,6 +180,7 @@ class ShardsFolder:
         self.first_step: int = self.settings["from_step"] or 0
         self.end_step: int = self.first_step + self.manifest["counts"]["steps"]
         self.epoch_starts: list[int] = self.manifest["epoch_starts"]
+        self.phase_starts: list[int] = self.manifest["phase_starts"]  # empty unless a recipe gave several
         self.resumed: Json = self.manifest["resumed"] or NOT_RESUMED
         self.first_epoch: int = self.resumed["epoch"]
         self.fingerprint = fingerprint([self.settings["seed"], *(file["checksum"] for file in self.manifest["files"])])

@@ -30,7 +30,7 @@ from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture, Vocabulary, read_architecture
 
 REJECTED = "rejected.jsonl"
-LEFT_OUT = ("limit", "repeat", "share")  # the reasons in rejected.jsonl that are a recipe's choice, and no fault
+LEFT_OUT = ("where", "limit", "repeat", "share")  # the reasons in rejected.jsonl that are a recipe's choice, no fault
 
 Read = TypeVar("Read")
 
@@ -241,6 +241,11 @@ class TokensFolder:
     def weights(self) -> np.ndarray:
         """Of each sample: the sum of its tokens' weights."""
         return np.concatenate([sample_weights(batch) for batch in self.batches()])
+
+    def phases(self) -> np.ndarray | None:
+        """Of each sample: its phase in the recipe. None if all are of the first."""
+        by_file = np.array([file.get("phase", 0) for file in self.files], np.int32)
+        return by_file.repeat(np.diff(self.starts)) if by_file.any() else None
 
     def group_values(self, field: str) -> Iterator[tuple[str | None, int, Any]]:
         """Of each sample: its recipe's source, its copy and its value. No group spans two sources, or two copies."""

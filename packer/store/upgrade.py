@@ -19,6 +19,7 @@ LACKED: dict[str, Json] = {
         "task": "sft",
         "architecture": None,
         "epoch_starts": [0],
+        "phase_starts": [],
         "resumed": None,
     },
     "facts": {

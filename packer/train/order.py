@@ -16,7 +16,7 @@ import numpy as np
 from packer.arrays import offsets_of
 from packer.errors import PackerError, UsageError, plural
 from packer.model import Json
-from packer.store.shards import ShardsFolder, balance_commands
+from packer.store.shards import BUILD_AGAIN, ShardsFolder, balance_commands
 
 
 class Position(NamedTuple):
@@ -75,7 +75,7 @@ class Order:
 
 
 def can_repeat(shards: ShardsFolder) -> bool:
-    return shards.settings["epochs"] == 1 and not shards.first_step
+    return shards.settings["epochs"] == 1 and not (shards.first_step or shards.phase_starts)
 
 
 def steps_of_epoch(shards: ShardsFolder, epoch: int | None) -> range:
@@ -133,6 +133,13 @@ def _is_between_repeats(shards: ShardsFolder, state: Mapping[str, Any]) -> bool:
 
 
 def _refusal(shards: ShardsFolder, state: Mapping[str, Any], position: Position) -> PackerError:
+    if shards.resumed.get("remixed"):
+        return PackerError(
+            f"{shards.place}: goes on at step {shards.first_step} with a changed mixture, and this state is of "
+            f"another plan, before step {position.step}.",
+            f"Load the checkpoint of step {shards.first_step}. To go on from this one: {BUILD_AGAIN}, and then the "
+            f"new recipe with `from_step: {position.step}`.",
+        )
     if state["tokens"] != shards.manifest["tokens_fingerprint"]:
         return PackerError(
             f"{shards.place}: was made from other tokens than the shards that this state was saved on.",
