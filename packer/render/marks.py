@@ -91,6 +91,20 @@ class Marked:
             anchors.append(Anchor(start, position, int(number)))
         return "".join(parts[::2]), anchors
 
+    def searched(self, rendering: str) -> list[Anchor] | None:
+        """Where marks would change the rendering: each text must stand in it as it is, in order, and only once."""
+        anchors, position = [], 0
+        for number, origin in enumerate(self.origins):
+            if origin.kind == SPELLED or (start := rendering.find(origin.text, position)) < 0:
+                return None
+            position = start + len(origin.text)
+            anchors.append(Anchor(start, position, number))
+        limits = [*(anchor.start for anchor in anchors[1:]), len(rendering)]
+        for anchor, origin, limit in zip(anchors, self.origins, limits, strict=False):
+            if rendering.find(origin.text, anchor.start + 1, limit) >= 0:
+                return None
+        return anchors
+
     def _message(self, index: int, message: Json) -> Json:
         marked, role = dict(message), message["role"]
         for key in ("name", "tool_call_id"):

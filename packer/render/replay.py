@@ -97,7 +97,9 @@ class Replay:
         skeleton, holes = self._skeleton(gap, places, number)
         if (joint := self._by_skeleton.get((state, skeleton, key))) is None:
             return None
-        ends = [end + sum(size - 1 for place, size in holes if place < end) for end in joint.ends]
+        ends = joint.ends
+        for place, size in reversed(holes):
+            ends = [end + size - 1 if end > place else end for end in ends]
         return Joint(joint.state, joint.form, ends, self._cutter.first_cut(gap) if number else None)
 
     def _skeleton(self, gap: str, places: Places, number: int) -> tuple[str, list[tuple[int, int]]]:

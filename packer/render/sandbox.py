@@ -138,7 +138,14 @@ def to_json(
     """As transformers defines `tojson`. Jinja's own filter escapes HTML and sorts keys."""
     if type(value) is JsonText:
         return str(value)
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys)(value)
+
+
+@lru_cache(16)
+def _json_encoder(ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> Callable[[Any], str]:
+    """A record holds no cycle, so there is no need to look for one."""
+    options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.JSONEncoder(check_circular=False, **options).encode
 
 
 def _refuse(message: str) -> NoReturn:

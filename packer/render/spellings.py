@@ -52,7 +52,8 @@ class Cutter:
         self._spelled_is_text = spelled_is_text
 
     def first_cut(self, markup: str) -> int | None:
-        return next((match.start() for match in self.special.finditer(markup) if match[0] in self._cuts_before), None)
+        match = self.special.search(markup)
+        return match.start() if match and match[0] in self._cuts_before else None
 
     def pieces(self, text: str, written: list[tuple[int, int]]) -> list[Piece]:
         """About one piece for each of the sorted spans that the user wrote, so that equal ones are encoded once.

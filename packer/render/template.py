@@ -29,7 +29,7 @@ from packer.render.losses import (
     require_whole,
     way_out,
 )
-from packer.render.marks import NAME, REASONING, SPELLED, Anchor, Marked, Rendering, up_to, ways_to_mark
+from packer.render.marks import NAME, REASONING, SPELLED, Anchor, Marked, Rendering, Way, up_to, ways_to_mark
 from packer.render.markup import TAG, Markup
 from packer.render.prompt import prompt_inputs
 from packer.render.sandbox import Steps, TemplateRefused, compiled
@@ -197,11 +197,12 @@ class Template:
             if not rendering.changed():
                 return rendering
             fallback = fallback or rendering
-        if fallback is None:
-            raise not_rendered(
-                self.name, "rewrites the record's text, so packer cannot tell which message it came from"
-            )
-        return fallback
+        if fallback:
+            return fallback
+        marked = Marked(conversation, text, self.any_tag, self._any_spelling, Way())
+        if found := marked.searched(text):
+            return Rendering(text, conversation, marked, found, self.dialect, steps)
+        raise not_rendered(self.name, "rewrites the record's text, so packer cannot tell which message it came from")
 
     def _without_echoes(self, anchors: list[Anchor], marked: Marked, messages: list[Json]) -> Iterator[Anchor]:
         """A call's name, repeated in the header of its result, is markup. A repeated answer has no one place."""

@@ -98,10 +98,11 @@ class ChatFit:
         if not turns:
             raise too_long("it has", whole.length, whole.length, settings)
 
-        fitting, whole_turns = yield from self._whole_turns(batch.span_ends(whole))
+        span_ends = batch.span_ends(whole)
+        fitting, whole_turns = yield from self._whole_turns(span_ends)
         first_count = self._after_results(turns[0][-1])
         if not fitting or (self._splits and first_count not in fitting and first_count not in self._refusals):
-            fitting = (yield from self._cut_first_turn()) | fitting
+            fitting = (yield from self._cut_first_turn(span_ends)) | fitting
         self._require_enough(fitting)
         samples = yield from self._with_own_loss(fitting)
 
@@ -118,8 +119,7 @@ class ChatFit:
         trained = 0
         for number in reversed(range(len(self._turns))):
             last_answer = self._turns[number][-1]
-            # Rendered as the last, a turn ends no sooner than it does in the whole.
-            if span_ends[self._whole.outline.answer_ends[last_answer]] > self._settings.max_length:
+            if not self._may_fit(last_answer, span_ends):
                 continue
             count = self._after_results(last_answer)
             if sample := (yield from self._try(count)):
@@ -134,10 +134,10 @@ class ChatFit:
         counts = (self._after_results(later[-1]) for later in self._turns[turn:])
         return next((count for count in counts if count not in self._refusals), None) in fitting
 
-    def _cut_first_turn(self) -> Generator[list[Draft], list[SampleRef], dict[int, SampleRef]]:
+    def _cut_first_turn(self, span_ends: np.ndarray) -> Generator[list[Draft], list[SampleRef], dict[int, SampleRef]]:
         """End an agent's run after its last answer that fits, if any does."""
         answers = self._turns[0]
-        fitting, low, high = {}, 0, len(answers)
+        fitting, low, high = {}, 0, max(1, sum(self._may_fit(answer, span_ends) for answer in answers))
         while low < high:
             middle = (low + high) // 2
             if sample := (yield from self._try(answers[middle] + 1)):
@@ -145,6 +145,10 @@ class ChatFit:
             else:
                 high = middle
         return fitting
+
+    def _may_fit(self, answer: int, span_ends: np.ndarray) -> bool:
+        """Rendered as the last, an answer ends no sooner than it does in the whole."""
+        return span_ends[self._whole.outline.answer_ends[answer]] <= self._settings.max_length
 
     def _try(self, count: int) -> Generator[list[Draft], list[SampleRef], SampleRef | None]:
         """The sample of the first `count` messages, if the template takes them and it fits."""
