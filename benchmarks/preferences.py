@@ -121,7 +121,7 @@ def _run_rank(out: Path) -> None:
     def timed(load, *arguments):
         start = time.perf_counter()
         batches = load(*arguments)
-        loading.append(time.perf_counter() - start)
+        loads.append((start, time.perf_counter()))
         return batches
 
     pairs = datasets.Dataset(pq.read_table(out.with_suffix(".parquet")))
@@ -135,10 +135,10 @@ def _run_rank(out: Path) -> None:
             models = small_model(VOCABULARY), small_model(VOCABULARY)
             trainer = kind(*models, args, train_dataset=data, processing_class=tokenizer)
             trainer.remove_callback(PrinterCallback)
-            trainer.get_batch_samples, loading = partial(timed, trainer.get_batch_samples), []
-            result = trainer.train()
-            means[name] = result.metrics["train_runtime"] / result.global_step
-            means[f"{name}, loading"] = sum(loading) / result.global_step
+            trainer.get_batch_samples, loads = partial(timed, trainer.get_batch_samples), []
+            trainer.train()
+            means[name] = (time.perf_counter() - loads[0][0]) / len(loads)
+            means[f"{name}, loading"] = sum(end - start for start, end in loads) / len(loads)
     if dist.get_rank() == 0:
         print(json.dumps(means))
 
