@@ -18,7 +18,7 @@ from packer.render.dialect import Dialect
 from packer.render.mould import Mould
 from packer.render.places import Places, Searcher
 from packer.render.replay import Replay, facts_of
-from packer.render.sandbox import MAX_STEPS, Steps, TemplateRefused
+from packer.render.sandbox import Steps, TemplateRefused
 from packer.render.spellings import Cutter
 from packer.render.template import Template
 from packer.render.watcher import MARK, Watcher
@@ -64,7 +64,7 @@ class Drafter:
 
         rough = may_be_rough and (bool(mentioned) or (template.prompt.reads_details and count > MANY_MESSAGES))
         # Whether a record is within the limit must not depend on the way that it takes.
-        is_near_limit = (MAX_STEPS - steps.left) * count * RENDERINGS_A_MESSAGE > MAX_STEPS
+        is_near_limit = not steps.can_be_spent(count * RENDERINGS_A_MESSAGE)
         may_replay = self._replays and not (rough or mentioned or is_near_limit)
         places = self._searcher.places(adapted, text) if may_replay else None
         if not places or not (keys := self._keys(adapted, text, places)):

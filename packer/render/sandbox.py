@@ -27,9 +27,12 @@ ADDED_BY_JINJA = ("_loop_vars", "_block_vars")
 
 
 class Steps:
-    """What is left to all the renderings of one conversation."""
+    """The count for all the renderings of one conversation."""
 
-    left = MAX_STEPS
+    spent = 0
+
+    def can_be_spent(self, times: int) -> bool:
+        return self.spent * times <= MAX_STEPS
 
 
 class TemplateRefused(Exception):
@@ -121,8 +124,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return items
 
     def _spend(self, count: int) -> None:
-        self._steps.left -= count
-        if self._steps.left < 0:
+        self._steps.spent += count
+        if self._steps.spent > MAX_STEPS:
             raise bounds.PastLimit(f"takes more than {MAX_STEPS:,} steps")
 
 

@@ -244,6 +244,15 @@ def test_a_template_that_looks_at_the_words_gives_its_own_text_for_each(conditio
         assert all_of(draft_of(fast, conversation)) == all_of(draft_of(full, conversation))
 
 
+def test_the_limit_is_on_all_renderings_of_a_record_whichever_way_it_takes(facts, monkeypatch):
+    source = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    source += "{{ '<|im_start|>assistant\n' if add_generation_prompt and messages[-1].content|length > 0 }}"
+    monkeypatch.setattr("packer.render.sandbox.MAX_STEPS", 1000)
+    renderer, turn = renderer_for(source, facts), [user("Q"), assistant("A")]
+    assert trained_of(draft_of(renderer, Conversation(turn * 3))) == ["A<|im_end|>"] * 3
+    assert "takes more than 1,000 steps" in draft_of(renderer, Conversation(turn * 100))
+
+
 def test_records_that_differ_in_a_date_share_what_is_learnt_but_not_those_with_other_markup(facts):
     source = (
         "{{ day }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ end or '<|im_end|>' }}{% endfor %}"
