@@ -89,11 +89,11 @@ def test_rendering_neither_reads_the_clock_nor_limits_the_process(tmp_path, monk
     monkeypatch.setattr(resource, "setrlimit", lambda *given: limits.append(given))
     render = sandbox.Sandbox.render
 
-    def suspended(self, variables):
+    def suspended(self, variables, steps):
         with monkeypatch.context() as patch:
             for clock in ("monotonic", "time", "perf_counter", "process_time"):
                 patch.setattr(time, clock, lambda: next(hours))
-            return render(self, variables)
+            return render(self, variables, steps)
 
     monkeypatch.setattr(sandbox.Sandbox, "render", suspended)
     assert tokenized(tmp_path, [GOOD], skip_invalid=True)[0]["kept"] == 1 and limits == []
@@ -129,9 +129,9 @@ def test_one_odd_character_sends_little_of_a_long_text_to_the_reference(
 def test_the_messages_rendered_grow_as_the_conversation_does(name, tmp_path, monkeypatch):
     render, rendered = sandbox.Sandbox.render, []
 
-    def counting(self, variables):
+    def counting(self, variables, steps):
         rendered[-1] += len(variables["messages"])
-        return render(self, variables)
+        return render(self, variables, steps)
 
     monkeypatch.setattr(sandbox.Sandbox, "render", counting)
 
