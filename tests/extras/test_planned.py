@@ -76,7 +76,8 @@ def outcomes(data):
     exports = {}
     for name in OTHER_LOSSES:
         to = "trl-reward" if name == "RewardTrainer" else "trl"
-        exports[name] = packer.export(data / f"unweighted-{TASKS[name]}", to=to, out=data / f"{name}.parquet")
+        folder = data / f"unweighted-{TASKS[name]}"
+        exports[name] = packer.export(folder, to=to, out=data / f"{name}.parquet", proved_apart=True)
     launch(train_rank, data, exports)
     first, second = (torch.load(data / f"rank-{rank}.pt") for rank in (0, 1))
     for key in first:
