@@ -5,6 +5,9 @@ from pathlib import Path
 
 from packer.urls import without_credentials
 
+# Files whose records go by the number that an editor or a spreadsheet shows beside them.
+HAS_LINES = re.compile(r"\.(jsonl|ndjson|txt|csv|tsv|xls[xmb]?|ods)\b(?!.*\.(json|parquet|arrow)\b)", re.IGNORECASE)
+
 
 class PackerError(Exception):
     """Bad data or a fault that the user can fix. The message gives the cause, then the way out."""
@@ -45,6 +48,11 @@ class OfNoUse(Exception):
 def plural(count: int, noun: str) -> str:
     """For a message: "1 sample", "2,048 samples"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def record_at(source: str, line: int, **_: object) -> str:
+    """For a message: "chat.jsonl:244", but "chat.json, record 244", since that is not on line 244."""
+    return f"{source}:{line}" if HAS_LINES.search(source) else f"{source}, record {line}"
 
 
 def wrong_value(value: object, wanted: str) -> str:

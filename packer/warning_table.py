@@ -210,9 +210,9 @@ class Warn(IntFlag):
         counted="sample",
     )
     empty_answer = 64, Entry(
-        "A trained answer has no text and no tool call, which teaches the model to say nothing.",
-        "Write the answer, take away its weight, or remove the record. A recipe removes it with "
-        "`drop: [empty_answer]`.",
+        "A trained answer is empty or lies wholly inside a thought, which teaches the model to say nothing.",
+        "Close the thought before the reply, or write the reply. Else take away the answer's weight, or remove the "
+        "record. A recipe removes it with `drop: [empty_answer]`.",
         is_serious=True,
         preference_fix=IF_PREFERRED,
         in_answer=is_empty,

@@ -36,7 +36,7 @@ def test_a_line_that_unpacks_past_the_limit_is_refused_or_skipped(tmp_path):
     path = tmp_path / "bomb.gz"
     line = json.dumps(GOOD).encode() + b"\n"
     path.write_bytes(gzip.compress(line + b'{"a": "' + b"x" * (2 * MAX_RECORD_BYTES) + b'"}\n' + line, 1))
-    with pytest.raises(PackerError, match=r"bomb\.gz:2: the record is larger than 32 MiB"):
+    with pytest.raises(PackerError, match=r"bomb\.gz(:|, record )2: the record is larger than 32 MiB"):
         packer.tokenize(path, out=tmp_path / "out")
     assert packer.tokenize(path, out=tmp_path / "out", skip_invalid=True, workers=1)["kept"] == 2
     assert [(entry["line"], entry["reason"]) for entry in read_jsonl(tmp_path / "out/rejected.jsonl")] == [

@@ -9,10 +9,11 @@ from packer.options import WHY_IN_NO_SHARD
 from packer.plan.measures import ASSUMED_HIDDEN_SIZE
 from packer.store.tokens import LEFT_OUT
 from packer.visible import command_on
+from packer.wording import advice_for
 
 QUESTIONS = {
     "warnings": "What is wrong, and what do I do?",
-    "length": "Is --max-length right?",
+    "length": "Is {} right?",
     "mixture": "What is in my mixture?",
     "balance": "Is it balanced?",
     "masks": "Is the end of each sample trained?",
@@ -20,6 +21,10 @@ QUESTIONS = {
 IDLE = (
     "At every step, all ranks wait for the heaviest one. Idle is that waiting time as a share of the working time: "
     "the sum over steps of the heaviest rank, divided by the sum of the mean rank, minus 1."
+)
+MARKUP = (
+    "Markup is all that the chat template writes around the messages: headers, markers, any system text of its own, "
+    "and the definitions of the tools."
 )
 NOTABLE_LOSS_PERCENT = 5
 NEARLY_ALL_PERCENT = 99
@@ -46,13 +51,18 @@ class Answers:
         self._is_pairs = "pairs" in (figures["preferences"] or {})
         limits = {source["max_length"] for source in figures["sources"].values()}
         self.max_length = limits.pop() if len(limits) == 1 else None  # a recipe's sources may each have their own
+        self._limit_name = self._worded("--max-length").strip("`")
+        self.questions = {key: question.format(self._limit_name) for key, question in QUESTIONS.items()}
+
+    def _worded(self, text: str) -> str:
+        return advice_for(self._figures["part"], text)
 
     def command(self, name: str, *arguments: object) -> str:
         return command_on(self._folder, name, *arguments)
 
     def verdict(self) -> Verdict:
         figures, balance = self._figures, self._figures["balance"]
-        points = [Point("", need) for need in figures["model_needs"]]
+        points = [Point("", self._worded(need)) for need in figures["model_needs"]]
         points += self._points_on_samples() + self._points_on_losses()
         uneven = balance["over_limits"] if balance else []
         if uneven:
@@ -106,8 +116,6 @@ class Answers:
         answer = [f"When the records were read: {warning}" for warning in figures["input_warnings"]]
         if not figures["findings"]:
             answer.append("No sample has any of the warnings that packer looked for.")
-        elif figures["part"] and any("`--" in found["fix"] for found in figures["findings"].values()):
-            answer.append("Where a fix names a flag, write it as a key of your recipe, such as `add_tokens: true`.")
         return answer
 
     def length(self) -> list[str]:
@@ -137,7 +145,7 @@ class Answers:
         return [*answer, facts]
 
     def _limit(self) -> str:
-        return f"`--max-length {self.max_length}`" if self.max_length else "The recipe's `max_length`"
+        return self._worded(f"`--max-length {self.max_length}`") if self.max_length else "The recipe's `max_length`"
 
     def _better_limit(self) -> str:
         figures = self._figures
@@ -147,8 +155,16 @@ class Answers:
         if not higher:
             return ""
         limit, context = higher[0], figures["context_length"]
-        advice = f"With `--max-length {limit}`, {percent(shares[limit])} of the records would be whole"
+        advice = self._worded(f"With `--max-length {limit}`, {percent(shares[limit])} of the records would be whole")
         return advice + (f", but the model's context is {context:,} tokens." if context and limit > context else ".")
+
+    def limit_table(self) -> tuple[list[str], list[list[object]]]:
+        shares = self._figures["truncation"]["whole_percent_at"]
+        rows: list[list[object]] = [
+            [f"{limit} (now)" if int(limit) == self.max_length else limit, percent(share)]
+            for limit, share in shares.items()
+        ]
+        return [self._limit_name, "whole records"], rows
 
     def mixture(self) -> list[str]:
         figures, sources = self._figures, self._figures["sources"]
@@ -187,7 +203,10 @@ class Answers:
     def _in_no_shard(self) -> str:
         if not (dropped := (self._figures["balance"] or {}).get("dropped")):
             return ""
-        parts = (f"{plural(count, 'sample')} for `{WHY_IN_NO_SHARD[why]}`" for why, count in dropped.items())
+        parts = (
+            f"{plural(count, 'sample')} for {self._worded(f'`{WHY_IN_NO_SHARD[why]}`')}"
+            for why, count in dropped.items()
+        )
         epochs = self._figures["balance"]["settings"]["epochs"]
         return f"`balance` left out {' and '.join(parts)}" + (", summed over the epochs." if epochs > 1 else ".")
 
@@ -222,9 +241,11 @@ class Answers:
             f"The ranks are {balance['idle_percent'][cost]:.2f}% idle in {cost}, against "
             f"{balance['shuffled_idle_percent'][cost]:.2f}% with the baseline ({balance['baseline']})."
         )
+        if left_out := balance["baseline_left_out_percent"]:
+            idle += f" The baseline leaves out {percent(left_out)} of the {cost}: those rows do not fill a last step."
         answer = [f"Yes. {idle}"]
         if uneven := balance["over_limits"]:
-            advice = f"For flags that even it out, run `{self.command('check')}`."
+            advice = f"For settings that even it out, run `{self.command('check')}`."
             answer = [f"No. {idle}", f"This plan fails the check, since {' and '.join(uneven)}. {advice}"]
         return [*answer, self._plan(balance), self._worst_step(balance["worst_step"], cost)]
 
@@ -272,7 +293,8 @@ class Answers:
     def other_questions(self) -> list[tuple[str, str]]:
         """Each with its answer."""
         preferences = self._figures["preferences"]
-        return [_preference_question(preferences)] if preferences else _turn_questions(self._figures)
+        questions = [_preference_question(preferences)] if preferences else _turn_questions(self._figures)
+        return [("What is markup?", MARKUP), *((question, self._worded(answer)) for question, answer in questions)]
 
     def _share(self, samples: int) -> str:
         return f"{plural(samples, 'sample')} ({percent(100 * samples / self._figures['samples'])})"
@@ -288,13 +310,13 @@ def _turn_questions(figures: Json) -> list[tuple[str, str]]:
     cheaper = (
         f"{'Yes' if tokens > 1 else 'No'}. As {multi['samples']:,} multi-turn samples, the kept turns take "
         f"{multi['tokens']:,} tokens and {multi['flops']:.3g} flops. As {split['samples']:,} samples, one a turn "
-        f"(--split-turns), they take about {split['tokens']:,} tokens ({tokens:.2f} times) and {split['flops']:.3g} "
+        f"(`--split-turns`), they take about {split['tokens']:,} tokens ({tokens:.2f} times) and {split['flops']:.3g} "
         f"flops ({flops:.2f} times). Flops are 6HL + L² for a sample of length L, with H = {hidden}."
     )
     if split["samples"] == multi["samples"]:
         cheaper = "They are the same here: no sample has more than one turn."
     share = figures["user_loss_percent"]
-    human = f"{share:.1f}% of the trained tokens. --train-on assistant turns that off." if share else "None."
+    human = f"{share:.1f}% of the trained tokens. `--train-on assistant` turns that off." if share else "None."
     return [
         ("Is one multi-turn sample cheaper than one sample a turn?", cheaper),
         ("How much of the loss falls on the human's words?", human),

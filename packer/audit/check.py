@@ -5,6 +5,7 @@ own way to read a column, and to get labels, rows, groups and trained counts fro
 only the opening of files, and the figures and limits of a plan.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,18 @@ from packer.arguments import takes
 from packer.audit.find.findings import Audit
 from packer.audit.shard_rules import check_shards
 from packer.audit.token_rules import Failures, check_tokens
-from packer.errors import plural
+from packer.errors import PackerError, plural
 from packer.model import Json
 from packer.options import Check, Gates
 from packer.plan.advice import advice
 from packer.plan.measures import Limits, figures_of
 from packer.plan.reading import read_samples
+from packer.store.builds import on_disk, parts_of
+from packer.store.manifest import PARTS
 from packer.store.shards import ShardsFolder
 from packer.store.stops import model_needs
 from packer.store.tokens import REJECTED, TokensFolder
+from packer.wording import advice_for
 
 NOT_ASKED = "It is slower, so `packer check` looks for it only with `--fail-on near_duplicate`."
 
@@ -34,16 +38,24 @@ class Checked(NamedTuple):
 @takes(Check)
 def check(options: Check) -> Json:
     """Do what `packer check` does, and return what its `--json` prints. A failed check has `"ok": False`."""
-    failures, figures, tokens = check_rules(options.dir, options, options.tokens_only)
+    return on_disk(options.dir, lambda root: _check(root, options), with_shards=not options.tokens_only)
+
+
+def _check(root: Path, options: Check) -> Json:
+    """As in a build, the limits and the warnings are those of the training part."""
+    first, *others = parts_of(root)
+    gates = _gates_for(first, options)
+    failures, figures, tokens = check_rules(first, gates, options.tokens_only)
+    for other in others:
+        failures += check_rules(other, None, options.tokens_only).failures
     if tokens is not None:
         with failures.watching(tokens.path, "format"):
-            figures |= _check_warnings(tokens, options.fail_on, failures, options.workers) | model_needs(tokens)
+            figures |= _check_warnings(tokens, gates.fail_on, failures, options.workers) | model_needs(tokens)
     return {"ok": not failures, "failures": list(failures), **figures}
 
 
-def check_rules(root: Path, gates: Gates, tokens_only: bool = False) -> Checked:
-    """All but the warnings, which take reading every answer. A build knows them already."""
-    limits, max_rejected, min_trained = Limits(gates.max_spread, gates.max_idle), gates.max_rejected, gates.min_trained
+def check_rules(root: Path, gates: Gates | None, tokens_only: bool = False) -> Checked:
+    """All but the warnings, which take reading every answer. A build knows them already. No `gates`, no figures."""
     failures = Failures()
     with failures.watching(root / "tokens", "finished"):
         tokens = TokensFolder(root)
@@ -59,6 +71,9 @@ def check_rules(root: Path, gates: Gates, tokens_only: bool = False) -> Checked:
             failures[-1]["detail"] += " Or pass --tokens-only to check the tokens alone."
         plan = None if failures else check_shards(shards, tokens, recount.samples, failures)
 
+    if gates is None:
+        return Checked(failures, {}, tokens)
+    limits, max_rejected, min_trained = Limits(gates.max_spread, gates.max_idle), gates.max_rejected, gates.min_trained
     lengths, rejected = recount.samples.lengths, 100 * recount.rejected / recount.records
     trained = 100 * int(recount.samples.trained.sum()) / int(lengths.sum())
     figures: Json = {
@@ -82,10 +97,19 @@ def check_rules(root: Path, gates: Gates, tokens_only: bool = False) -> Checked:
         figures["limits"] = limits.applied_to(figures, settings)
         if breaches := limits.breaches(figures, settings):
             samples = read_samples(tokens, lengths, settings["group_by"])
-            way_out = advice(tokens, samples, settings, figures, limits)
+            way_out = advice_for(tokens.manifest.get("part"), advice(tokens, samples, settings, figures, limits))
             for rule, breach in breaches.items():
                 failures.add(root / "shards", rule, f"{breach}. {way_out}")
     return Checked(failures, figures, tokens)
+
+
+def _gates_for(root: Path, options: Check) -> Gates:
+    """What is not given is as the recipe has it, so that a build's own check and a later one agree."""
+    given = options.part(Gates).given
+    with suppress(PackerError):  # the rules will name the fault
+        if (manifest := TokensFolder(root).manifest).get("part") == PARTS[0]:
+            given = (manifest["recipe"].get("check") or {}) | given
+    return Gates.checked(**given)
 
 
 def _check_warnings(tokens: TokensFolder, fail_on: list[str], failures: Failures, workers: int | None) -> Json:

@@ -20,7 +20,7 @@ from packer.audit.samples import is_preferred, span_starts
 from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
 from packer.options import Diff
 from packer.store.arrow import flat, map_verified, sizes_of, view
-from packer.store.manifest import PARTS
+from packer.store.builds import on_disk, parts_of
 from packer.store.tokens import TokensFolder, batch_labels, batch_weights, has_weights, sample_weights
 from packer.warning_table import Warn
 from packer.workers import Workers
@@ -33,8 +33,19 @@ NEAREST_FIRST = (("source", "place"), ("source",), ())
 
 @takes(Diff)
 def diff(options: Diff) -> Json:
-    """Do what `packer diff` does, and return what its `--json` prints. Folders that differ have `"alike": False`."""
-    old_parts, new_parts = _open_parts(options.old), _open_parts(options.new)
+    """Do what `packer diff` does, and return what its `--json` prints.
+
+    Folders that differ have `"alike": False`. They have `"ok": False` too, unless `fail_on` names only other kinds.
+    """
+
+    def compared_with(old: Path) -> Json:
+        return on_disk(options.new, lambda new: _diff(old, new, options), with_shards=False)
+
+    return on_disk(options.old, compared_with, with_shards=False)
+
+
+def _diff(old: Path, new: Path, options: Diff) -> Json:
+    old_parts, new_parts = ([TokensFolder(part) for part in parts_of(root)] for root in (old, new))
     by_content = all(part.hash_column for part in old_parts + new_parts)
     is_large = sum(part.manifest["counts"]["tokens"] for part in old_parts + new_parts) >= TOKENS_WORTH_A_POOL
     with Workers(options.workers if is_large else 1, None) as pool:
@@ -47,8 +58,8 @@ def diff(options: Diff) -> Json:
     counts = {name: max(map(len, change)) for name, change in changes.items()}
     return {
         "alike": len(before.samples.ids) == len(after.samples.ids) == counts["same"],
-        "old": str(options.old),
-        "new": str(options.new),
+        "old": str(old),
+        "new": str(new),
         "differences": setting_differences(old_parts[0], new_parts[0]),
         "template_diff": template_lines(old_parts[0], new_parts[0]),
         "matched_by": "content" if by_content else "line",
@@ -63,17 +74,6 @@ def diff(options: Diff) -> Json:
             for at in np.linspace(0, counts[name] - 1, min(counts[name], EXAMPLES), dtype=int)
         ],
     }
-
-
-def _open_parts(root: Path) -> list[TokensFolder]:
-    """The folder itself, or the parts of the build that it holds."""
-    train, validation = (root / part for part in PARTS)
-    if (root / "tokens").is_dir() or not train.is_dir():
-        return [TokensFolder(root)]
-    parts = [TokensFolder(train)]
-    if (validation / "tokens" / "manifest.json").exists() or any(validation.glob("tokens/*.arrow")):
-        parts.append(TokensFolder(validation))
-    return parts
 
 
 class _Hashes(NamedTuple):

@@ -4,8 +4,11 @@ import difflib
 import re
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+import xxhash
 from rapidfuzz.distance import Levenshtein
 
 from packer.audit.samples import Spelled
@@ -49,9 +52,16 @@ def _made_with(tokens: TokensFolder, other: TokensFolder) -> Json:
         "vocabulary": f"{len(tokens.vocabulary):,} tokens, hash {checksums[PIECES]}",
         "added tokens that the other lacks": [token for token in facts.added if token not in added_in_other],
         **{name: facts.named_tokens.get(name) for name in MARKS},
-        "tokenizer.json": f"hash {checksums['tokenizer.json']}" if "tokenizer.json" in checksums else None,
+        "tokenizer.json": _hash_of_json(tokens.tokenizer_path / "tokenizer.json"),
         "template": f"hash {manifest['template_fingerprint'][:8]}",
     }
+
+
+def _hash_of_json(path: Path) -> str | None:
+    """Without its indentation, which earlier releases kept."""
+    if not path.exists():
+        return None
+    return f"hash {xxhash.xxh3_64_hexdigest(msgspec.json.format(path.read_bytes(), indent=-1)):.8}"
 
 
 def _flattened(prefix: str, values: Json) -> Iterator[tuple[str, Any]]:
@@ -76,7 +86,8 @@ def _lines_of_template(tokens: TokensFolder) -> list[str] | None:
     templates = tokens.manifest["templates"] or tokens.vocabulary.facts.templates
     if fingerprint(templates) != tokens.manifest["template_fingerprint"]:
         return None
-    return re.split(r"\n|(?<=\S)(?=\{[{%])", "\n".join(templates.values()))
+    text = "\n".join(template.removesuffix("\n") for template in templates.values())  # Jinja drops that newline too
+    return [line or "↵" for line in re.split(r"\n|(?<=\S)(?=\{[{%])", text)]
 
 
 class _Word(NamedTuple):

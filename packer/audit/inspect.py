@@ -13,18 +13,21 @@ import pyarrow as pa
 
 from packer.arguments import takes
 from packer.arrays import offsets_of
+from packer.audit.dropped import holds, search_dropped
 from packer.audit.find.findings import earlier_samples, features_of
 from packer.audit.samples import Spelled, samples_together, with_partners
-from packer.errors import PackerError, UsageError
+from packer.errors import PackerError, UsageError, plural
 from packer.model import Json
 from packer.options import Inspect, Settings
-from packer.read.chunks import Chunk, chunk_of, pieces_of
-from packer.read.files import Source
-from packer.read.pieces import Reading
+from packer.read.chunks import chunk_of, pieces_of
+from packer.read.files import DATA_NAME, Source
+from packer.read.pieces import RawRecord, Reading
 from packer.read.sources import find_sources
 from packer.store.arrow import binaries, flat, sizes_of, view
+from packer.store.builds import listed_files, on_disk, parts_of
 from packer.store.kept import kept_names
 from packer.store.manifest import PARTS
+from packer.store.remote import Remote
 from packer.store.shards import ShardsFolder
 from packer.store.staging import WORK
 from packer.store.tokenizer import Vocabulary, spelled_end_to_end
@@ -43,28 +46,25 @@ def inspect(options: Inspect) -> Json:
     """
     name, query, settings = options.path, options.part(Query), options.part(Settings)
     has_options = "tokenizer" in options.given or settings != Settings()
-    if is_raw := is_raw_data(name, has_options):
+    if is_raw_data(name, has_options):
         result = _preview(replace(settings, skip_invalid=True), query)
     elif has_options:
         raise UsageError(f"{name} is already tokenized, so tokenize's options change nothing.", "Name the raw data.")
     else:
-        result = _stored(Path(name), query)
+        result = on_disk(name, lambda root: _stored(root, query), with_shards=query.rank is not None)
     if result["samples"] or result["rejected"] or query.filters:
         return result
-    if query.line and not is_raw and (other := _other_part_with(Path(name), query)):
-        cause = f"{name}: the record at line {query.line} is in the other part of the build."
-        raise PackerError(cause, f"Inspect {other}.")
     raise PackerError(
         f"the input has no record at line {query.line}." if query.line else "the input has no such sample.",
         "Lines count from 1, and so do the records of a JSON array or a Parquet file. In a CSV file or a "
-        "workbook, the header has a line too.",
+        "workbook, the header has a line too. To look in both parts of a build, name its root.",
     )
 
 
 def is_raw_data(name: str, has_options: bool) -> bool:
     """A name that is not on disk and has no suffix is a missing output folder, unless tokenize's options are given."""
     if is_url(name):
-        return True
+        return bool(has_options or DATA_NAME.search(name) or not listed_files(Remote(name)))
     path = Path(name)
     if any((path / part).exists() for part in ("tokens", "shards", WORK, f"{PARTS[0]}/tokens")):
         return False
@@ -89,24 +89,24 @@ class Query(Inspect):
             return 5 if self.filters else 1
         return self.limit
 
-    def names(self, source: str) -> bool:
-        """Whether --line's file, if it has one, is this source or the end of its path."""
-        parts = PurePath(str(self.line or "").rpartition(":")[0]).parts
-        return not parts or PurePath(source).parts[-len(parts) :] == parts
+    def names(self, source: str, in_recipe: str | None = None) -> bool:
+        """Whether --line's file, if it has one, is the end of this source's path, or its name in the recipe."""
+        name = str(self.line or "").rpartition(":")[0]
+        parts = PurePath(name).parts
+        return not parts or name == in_recipe or PurePath(source).parts[-len(parts) :] == parts
 
 
 class _Finder:
     """Finds the samples that pass the query's filters, and shows them."""
 
     def __init__(
-        self, query: Query, vocabulary: Vocabulary, task: str, kept: list[str], earlier: np.ndarray | None = None
+        self, query: Query, vocabulary: Vocabulary, kept: list[str], earlier: np.ndarray | None = None
     ) -> None:
         """Under a --warning that compares samples, `earlier` has the sample that each one repeats, or -1."""
         self._query, self._vocabulary, self._kept, self._earlier = query, vocabulary, kept, earlier
         self._pieces = binaries([*vocabulary.pieces, b"\xff"]) if query.search else None
-        self.most = query.most and query.most * samples_together(task)
 
-    def matches(self, batch: pa.RecordBatch, first: int) -> list[int]:
+    def matches(self, batch: pa.RecordBatch, first: int, in_recipe: str | None = None) -> list[int]:
         """Their ids. `first` is that of the batch's first sample."""
         query = self._query
         wanted = np.ones(batch.num_rows, bool)
@@ -122,7 +122,7 @@ class _Finder:
             wanted &= features_of(batch, self._vocabulary).has(query.warning)
         rows = np.flatnonzero(wanted).tolist()
         if query.line:
-            rows = [row for row in rows if query.names(batch.column("source")[row].as_py())]
+            rows = [row for row in rows if query.names(batch.column("source")[row].as_py(), in_recipe)]
         if query.search and rows:
             column = batch.column("input_ids")
             text, byte_at = spelled_end_to_end(self._pieces, flat(column))
@@ -154,9 +154,29 @@ class _Finder:
 
 
 def _stored(root: Path, query: Query) -> Json:
-    tokens = TokensFolder(root)
+    """In a build, an id, a rank and a step are the training part's. All else is sought in both parts."""
+    parts = [TokensFolder(part) for part in parts_of(root)]
+    tokens, samples, rejected, warnings = parts[0], [], [], []
+    most = query.most and query.most * samples_together(tokens.task)
+    for part in parts if query.sample is None and query.rank is None else parts[:1]:
+        if not most or len(samples) < most:
+            samples += _samples_in(part, query, most and most - len(samples))
+    if query.line:
+        on_that_line = (entry for entry in tokens.rejected() if entry["line"] == query.line_number)
+        rejected = [entry for entry in on_that_line if query.names(entry["source"], entry.get("recipe_source"))]
+    elif query.search and not samples:
+        rejected, missed = search_dropped(tokens, query.search)
+        if missed and not rejected:
+            warnings.append(
+                f"the search left out {plural(missed, 'dropped record')}. It reads them from the data files, so run it "
+                "where those have the names that rejected.jsonl gives, or name a data file in place of the folder."
+            )
+    return {"task": tokens.task, "samples": samples, "rejected": rejected[: query.most], "warnings": warnings}
+
+
+def _samples_in(tokens: TokensFolder, query: Query, most: int | None) -> list[Json]:
     earlier = earlier_samples(tokens, query.warning) if query.warning in COMPARING else None
-    finder = _Finder(query, tokens.vocabulary, tokens.task, tokens.kept, earlier)
+    finder = _Finder(query, tokens.vocabulary, tokens.kept, earlier)
 
     places: dict[int, Json] = {}  # the samples that the query names, if it does
     if query.sample is not None:
@@ -164,31 +184,25 @@ def _stored(root: Path, query: Query) -> Json:
             raise PackerError(f"{tokens.path}: has no sample {query.sample}.", f"Give one from 0 to {len(tokens) - 1}.")
         places = {query.sample: {}}
     elif query.rank is not None and query.step is not None:
-        places = dict(_places_in_step(ShardsFolder(root), query.rank, query.step))
-    batches = ((tokens.sample(number), number) for number in places) if places else _files_to_search(tokens, query)
-    found = (number for batch, first in batches for number in finder.matches(batch, first))
-    matches = dict.fromkeys(islice(found, finder.most and min(finder.most, len(tokens))))
-    samples = [
-        finder.view(tokens.sample(number), number, number in matches) | places.get(number, {})
-        for number in with_partners(matches, tokens.task)[: finder.most]
+        places = dict(_places_in_step(ShardsFolder(tokens.root), query.rank, query.step))
+    batches = (
+        ((tokens.sample(number), number, None) for number in places) if places else _files_to_search(tokens, query)
+    )
+    found = (number for batch in batches for number in finder.matches(*batch))
+    matches = dict.fromkeys(islice(found, most and min(most, len(tokens))))
+    part = {"part": tokens.manifest["part"]} if "part" in tokens.manifest else {}
+    return [
+        finder.view(tokens.sample(number), number, number in matches) | part | places.get(number, {})
+        for number in with_partners(matches, tokens.task)[:most]
     ]
-    rejected = tokens.rejected() if query.line else ()
-    return {
-        "task": tokens.task,
-        "samples": samples,
-        "rejected": [
-            entry for entry in rejected if entry["line"] == query.line_number and query.names(entry["source"])
-        ],
-        "warnings": [],
-    }
 
 
-def _files_to_search(tokens: TokensFolder, query: Query) -> Iterator[tuple[pa.RecordBatch, int]]:
-    """Each with the id of its first sample."""
+def _files_to_search(tokens: TokensFolder, query: Query) -> Iterator[tuple[pa.RecordBatch, int, str | None]]:
+    """Each with the id of its first sample, and its source in the recipe."""
     for index, file in enumerate(tokens.files):
         if not query.line or file["lines"][0] <= query.line_number <= file["lines"][1]:
             # Only a file that is shown from, or searched for a warning, is worth reading whole for its checksum.
-            yield tokens.batch(index, verified=bool(query.warning)), int(tokens.starts[index])
+            yield tokens.batch(index, verified=bool(query.warning)), int(tokens.starts[index]), file.get("source")
 
 
 def _places_in_step(shards: ShardsFolder, rank: int, step: int) -> Iterator[tuple[int, Json]]:
@@ -210,18 +224,6 @@ def _places_in_step(shards: ShardsFolder, rank: int, step: int) -> Iterator[tupl
         first_row += batch.num_rows
 
 
-def _other_part_with(root: Path, query: Query) -> Path | None:
-    """The other part of a build, if this is one and that has the record at --line."""
-    part = TokensFolder(root).manifest.get("part")
-    if part not in PARTS:
-        return None
-    other = (root if root.name == part else root.resolve()).with_name(PARTS[1 - PARTS.index(part)])
-    if not (other / "tokens").exists():
-        return None
-    found = _stored(other, query)
-    return other if found["samples"] or found["rejected"] else None
-
-
 def _preview(settings: Settings, query: Query) -> Json:
     if query.rank is not None:
         raise UsageError("--rank and --step need shards.", "Run `packer tokenize` and `packer balance` first.")
@@ -238,15 +240,19 @@ def _preview(settings: Settings, query: Query) -> Json:
     samples: list[Json] = []
     rejected: list[Json] = []
     counts: Counter = Counter()
+    most = query.most and query.most * samples_together(settings.task)
     with tempfile.TemporaryDirectory() as scratch:
         sources, warnings = find_sources([query.path], Path(scratch), settings.split, settings.subset)
         job = prepare_job(settings, sources, query.trust_remote_code, Path(scratch) / "tokenizer")
         job = replace(job, fast_refusal="a preview encodes too little to gain by it")
-        finder = _Finder(query, Vocabulary(job.tokenizer_folder), settings.task, kept_names([], settings.task))
-        for chunk in _small_chunks(sources, settings.reading(warnings), query):
-            batch, report = samples_of(job, chunk)
+        finder = _Finder(query, Vocabulary(job.tokenizer_folder), kept_names([], settings.task))
+        for records in _few_records(sources, settings.reading(warnings), query):
+            batch, report = samples_of(job, chunk_of(records))
             if query.sample is None and not query.filters:
                 rejected += report["rejected"]
+            elif query.search:
+                lines = {(record.source, record.line) for record in records if holds(record, query.search)}
+                rejected += [entry for entry in report["rejected"] if (entry["source"], entry["line"]) in lines]
             if batch is not None:
                 first = counts["samples"]
                 matches = [number for number in finder.matches(batch, first) if query.sample in (None, number)]
@@ -254,13 +260,13 @@ def _preview(settings: Settings, query: Query) -> Json:
                     shown = finder.view(batch.slice(number - first, 1), number, number in matches)
                     samples.append(shown | {"sample": None} if query.line else shown)  # earlier lines were not read
             counts.update(report["counts"])
-            if finder.most and (len(samples) >= finder.most or len(rejected) >= MOST_REJECTED):
+            if most and (len(samples) >= most or len(rejected) >= MOST_REJECTED):
                 break
     warnings += input_warnings(counts)
-    return {"task": settings.task, "samples": samples[: finder.most], "rejected": rejected, "warnings": warnings}
+    return {"task": settings.task, "samples": samples[:most], "rejected": rejected, "warnings": warnings}
 
 
-def _small_chunks(sources: list[Source], reading: Reading, query: Query) -> Iterator[Chunk]:
+def _few_records(sources: list[Source], reading: Reading, query: Query) -> Iterator[list[RawRecord]]:
     """So that a preview tokenizes only as much as it takes."""
     for source in sources:
         pieces = (piece for piece in pieces_of(source, reading) if query.names(piece.source))
@@ -272,4 +278,4 @@ def _small_chunks(sources: list[Source], reading: Reading, query: Query) -> Iter
             records = (found for found in [record] if found and found.line == query.line_number)
         size = 100 if query.filters or query.sample else 1
         while some := list(islice(records, size)):
-            yield chunk_of(some)
+            yield some

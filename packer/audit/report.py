@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
@@ -13,12 +14,14 @@ from packer.arguments import takes
 from packer.audit import answers
 from packer.audit.samples import Spelled, side_of, with_partners
 from packer.audit.stats import Balance, Survey, worst_step
-from packer.errors import plural
+from packer.errors import plural, record_at
 from packer.model import Json
 from packer.options import Report
+from packer.store.builds import on_disk
 from packer.store.manifest import BLANK_SEAL, require_sealed_or_free, seal
 from packer.store.staging import staging_beside
 from packer.store.tokens import REJECTED
+from packer.urls import is_url, shown
 from packer.visible import visible
 from packer.warning_table import CODE, WARNINGS, not_checked_sentences
 
@@ -39,14 +42,21 @@ FLAG = re.compile(r"(?<!\S)--[a-z-]{1,24}")
 @takes(Report)
 def report(options: Report) -> Json:
     """Do what `packer report` does, and return what its `--json` prints."""
-    root, path, survey = options.dir, options.out, Survey(options)
+    return on_disk(options.dir, lambda root: _report(root, options))
+
+
+def _report(root: Path, options: Report) -> Json:
+    path, survey = options.out, Survey(root, options)
+    folder = (
+        shown(str(options.dir)).rstrip("/") if is_url(options.dir) else str(root.absolute())
+    )  # true from any folder
     balance = survey.balance()
     figures = survey.figures(balance)
     viewer = _Viewer(survey, figures)
-    words = answers.Answers(figures, str(root.absolute()))  # so that the commands work from any folder
+    words = answers.Answers(figures, folder)
     page = _template().render(
-        folder=str(root),
-        rejected_file=str(root.absolute() / REJECTED),
+        folder=shown(str(options.dir)),
+        rejected_file=f"{folder}/{survey.tokens.root.relative_to(root) / REJECTED}",
         stats=figures,
         answers=words,
         not_checked=not_checked_sentences(figures["not_checked"]),
@@ -88,7 +98,7 @@ def _length_chart(histogram: list[Json], max_length: int | None) -> _Chart:
 
 def _load_charts(balance: Balance, first_step: int) -> list[_Chart]:
     """The plan's and the baseline's, on one scale. The mean rank's work is below, and its waiting above."""
-    both = [balance.loads, balance.baseline_loads()]
+    both = [balance.loads, balance.baseline_loads]
     top = int(max(loads.max() for loads in both))
     charts = []
     for loads in both:
@@ -149,7 +159,7 @@ class _Viewer:
             is_special = np.isin(spelled.ids, self._special_ids)
             yield {
                 "number": number,
-                "place": f"{sample.column('source')[0]}:{sample.column('line')[0]}",
+                "place": self._tokens.record_of(number),
                 "source": self._names[measured.sources[number]] if self._figures["part"] else "",
                 "side": side_of(sample, self._tokens.task),
                 "length": len(spelled.ids),
@@ -193,12 +203,10 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=_shown,
     )
-    environment.filters |= {"prose": _prose, "code": _code, "with_newlines": _with_newlines}
+    environment.filters |= {"prose": _prose, "code": _code, "path": _path, "with_newlines": _with_newlines}
     environment.filters |= {"percent": answers.percent, "plural": plural}
     limits = {"MOST_SOURCES": answers.MOST_SOURCES, "MOST_SOURCES_ON_THE_PAGE": MOST_SOURCES}
-    return environment.get_template(
-        "page.html", globals={"QUESTIONS": answers.QUESTIONS, "IDLE": answers.IDLE, **limits}
-    )
+    return environment.get_template("page.html", globals={"IDLE": answers.IDLE, "record_at": record_at, **limits})
 
 
 def _shown(value: object) -> object:
@@ -210,13 +218,18 @@ def _shown(value: object) -> object:
 def _prose(text: str) -> Markup:
     """What stands in backticks becomes code."""
     parts = CODE.split(visible(text))
-    return Markup().join(_code(part) if index % 2 else part for index, part in enumerate(parts))
+    return Markup().join(_code(part) if index % 2 else _path(part) for index, part in enumerate(parts))
 
 
 def _code(text: str) -> Markup:
     """A browser would break a line at the hyphens of a flag."""
-    flags_whole = FLAG.sub(r"<span class=flag>\g<0></span>", str(escape(visible(text))))
+    flags_whole = FLAG.sub(r"<span class=flag>\g<0></span>", str(_path(text)))
     return Markup(f"<code>{flags_whole}</code>")
+
+
+def _path(text: str) -> Markup:
+    """A browser knows no place to break a path, and so would break it in mid-word."""
+    return escape(visible(text)).replace("/", Markup("/<wbr>"))
 
 
 def _with_newlines(text: str) -> Markup:

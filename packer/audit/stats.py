@@ -1,6 +1,7 @@
 """packer.stats: what an output folder holds, in figures. answers.py puts them into words."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
 from packer.options import Stats
 from packer.plan.measures import ASSUMED_HIDDEN_SIZE, Limits, baseline_loads, costs_of, figures_of, idle, step_loads
 from packer.store.arrow import flat, sizes_of, view
+from packer.store.builds import on_disk, parts_of
 from packer.store.shards import ShardsFolder
 from packer.store.stops import model_needs
 from packer.store.tokens import LEFT_OUT, TokensFolder, batch_labels, batch_weights, has_weights
@@ -33,7 +35,10 @@ LAST_PERCENTILE = 99.5
 @takes(Stats)
 def stats(options: Stats) -> Json:
     """Do what `packer stats` does, and return what its `--json` prints."""
-    survey = Survey(options)
+    return on_disk(options.dir, lambda root: _figures(Survey(root, options)))
+
+
+def _figures(survey: "Survey") -> Json:
     try:
         balance, shards_error = survey.balance(), None
     except PackerError as error:  # as after a new run of tokenize; all the other figures still hold
@@ -66,12 +71,10 @@ class Balance:
 
     def __init__(self, shards: ShardsFolder, true_lengths: np.ndarray) -> None:
         self._shards, self._true_lengths, self.plan = shards, true_lengths, shards.plan()
-        self._lengths = padded(true_lengths, shards.pad_to)
-        self._costs = costs_of(self._lengths, shards.settings["cost"], shards.settings["hidden_size"])
-        self.loads = step_loads(self.plan, self._costs)
-
-    def baseline_loads(self) -> np.ndarray:
-        return baseline_loads(self.plan, self._lengths, self._costs, self._shards.settings)
+        lengths = padded(true_lengths, shards.pad_to)
+        costs = costs_of(lengths, shards.settings["cost"], shards.settings["hidden_size"])
+        self.loads = step_loads(self.plan, costs)
+        self.baseline_loads = baseline_loads(self.plan, lengths, costs, shards.settings)
 
     def figures(self, of_recipe: Json) -> Json:
         """`of_recipe` is the `check` of the recipe that made the folder, if one did."""
@@ -83,6 +86,7 @@ class Balance:
         return {
             "settings": settings,
             **figures,
+            "baseline_left_out_percent": 100 * (1 - int(self.baseline_loads.sum()) / int(self.loads.sum())),
             "first_step": self._shards.first_step,
             "worst_step": {
                 "step": self._shards.first_step + step,
@@ -101,10 +105,10 @@ def worst_step(loads: np.ndarray) -> int:
 
 
 class Survey:
-    """What stats and the report read from a folder."""
+    """What stats and the report read from a folder. A build stands for its training part."""
 
-    def __init__(self, options: Stats) -> None:
-        self.tokens = tokens = TokensFolder(options.dir)
+    def __init__(self, root: Path, options: Stats) -> None:
+        self.tokens = tokens = TokensFolder(parts_of(root)[0])
         self._of_recipe: Json = tokens.manifest.get("sources", {})
         # The sources are the named inputs of a recipe, or else the files.
         self._positions = {name: position for position, name in enumerate(self._of_recipe)}

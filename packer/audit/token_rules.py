@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from packer.audit.samples import record_ends
-from packer.errors import PackerError
+from packer.errors import PackerError, record_at
 from packer.model import NO_LOSS, Json
 from packer.store.manifest import MANIFEST
 from packer.store.shards import own_column
@@ -195,7 +195,7 @@ def _require_pairs(batch: pa.RecordBatch) -> None:
     chosen = batch.column("chosen").to_pylist()
     require(chosen == [True, False] * pairs, "does not hold a chosen and then a rejected sample in turn.")
     ids, spans = Lists(batch.column("input_ids")), Lists(batch.column("no_loss_spans"))
-    places = ["{source}:{line}".format(**row) for row in batch.select(["source", "line"]).to_pylist()]
+    places = [record_at(**row) for row in batch.select(["source", "line"]).to_pylist()]
     for first in range(0, batch.num_rows, 2):
         second, pair = first + 1, f"the pair from {places[first]}"
         require(places[first] == places[second], f"{pair} has its rejected sample from {places[second]}.")

@@ -7,6 +7,7 @@ from packer.cli.output import print_table, say, say_wrapped
 from packer.cli.summaries import plan_rows, print_model_needs
 from packer.errors import plural
 from packer.options import Check
+from packer.urls import shown
 from packer.visible import command_on, visible_line
 from packer.warning_table import not_checked_sentences
 
@@ -14,7 +15,7 @@ MOST_FAILURES = 20  # in Markdown, which has to fit a comment
 
 
 def print_check(result: dict[str, Any], options: Check) -> None:
-    say(f"{options.dir}: {'passed' if result['ok'] else 'FAILED'}{_scope(result, options.tokens_only)}")
+    say(f"{shown(str(options.dir))}: {'passed' if result['ok'] else 'FAILED'}{_scope(result, options.tokens_only)}")
     if "records" in result:
         print_table(
             [
@@ -29,14 +30,14 @@ def print_check(result: dict[str, Any], options: Check) -> None:
         print_model_needs(result["model_needs"])
 
 
-def print_findings(found: dict[str, Any], not_checked: dict[str, Any], folder: object) -> None:
+def print_findings(found: dict[str, Any], not_checked: dict[str, Any], folder: str) -> None:
     """The arguments are what `Audit.found` and `Audit.not_checked` return."""
     for name, warning in found.items():
         weight = ", serious" if warning["serious"] else ""
         say(f"  {name}{weight}: {plural(warning['samples'], 'sample')}, first at {visible_line(warning['first'])}")
         say_wrapped(warning["meaning"], indent=4)
         say_wrapped(f"Fix: {warning['fix']}", indent=4)
-        say(f"    See: {command_on(str(folder), 'inspect', '--warning', name)}")
+        say(f"    See: {command_on(shown(str(folder)), 'inspect', '--warning', name)}")
     for sentence in not_checked_sentences(not_checked):
         say_wrapped(sentence)
 

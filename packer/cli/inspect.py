@@ -9,15 +9,17 @@ from typing import Any
 from typer import style
 
 from packer.cli.output import print_table, say
-from packer.errors import plural
+from packer.errors import plural, record_at
 from packer.visible import times, visible, visible_line
 
 EXCERPT = 48
 
 
 def print_inspect(result: dict[str, Any]) -> None:
+    if not result["samples"]:
+        say("No sample matches.")
     for entry in result["rejected"]:
-        say(visible_line("{source}:{line} was rejected ({reason}): {detail}".format(**entry)))
+        say(visible_line(f"{record_at(**entry)} was rejected ({entry['reason']}): {entry['detail']}"))
     views = result["samples"]
     if result["task"] == "dpo":
         for chosen, rejected in zip(views[::2], views[1::2], strict=True):
@@ -25,16 +27,15 @@ def print_inspect(result: dict[str, Any]) -> None:
     else:
         for view in views:
             _print_sample(view, _heading(_name(view), view))
-    if not (result["samples"] or result["rejected"]):
-        say("No sample matches.")
 
 
 def _name(view: dict[str, Any]) -> str:
-    return "sample" if view["sample"] is None else f"sample {view['sample']}"
+    name = "sample" if view["sample"] is None else f"sample {view['sample']}"
+    return f"{name} of validation" if view.get("part") == "validation" else name
 
 
 def _heading(name: str, view: dict[str, Any]) -> str:
-    return visible_line(f"=== {name} from {view['source']}:{view['line']} ===")
+    return visible_line(f"=== {name} from {record_at(**view)} ===")
 
 
 def _print_pair(chosen: dict[str, Any], rejected: dict[str, Any]) -> None:

@@ -5,17 +5,18 @@ from typing import Any
 
 from packer.cli.check import print_findings
 from packer.cli.output import print_table, say, say_wrapped
-from packer.errors import plural
+from packer.errors import plural, record_at
 from packer.options import Stats
+from packer.urls import shown
 
 BAR = 40
 REJECTED_EXAMPLES = 3  # of each reason
 
 
 def print_stats(result: dict[str, Any], options: Stats) -> None:
-    from packer.audit.answers import IDLE, QUESTIONS, Answers, percent
+    from packer.audit.answers import IDLE, Answers
 
-    answers = Answers(result, str(options.dir))
+    answers = Answers(result, shown(str(options.dir)))
     samples, tokens = plural(result["samples"], "sample"), plural(result["tokens"], "token")
     say(f"{samples}, {tokens}, {result['trained_tokens']:,} of them trained")
     verdict = answers.verdict()
@@ -23,21 +24,20 @@ def print_stats(result: dict[str, Any], options: Stats) -> None:
     for point in verdict.points:
         say_wrapped(point.text, bullet="- ")
 
-    _print_answer(QUESTIONS["warnings"], answers.warnings())
+    _print_answer(answers.questions["warnings"], answers.warnings())
     print_findings(result["findings"], result["not_checked"], options.dir)
-    _print_answer(QUESTIONS["length"], answers.length())
+    _print_answer(answers.questions["length"], answers.length())
     _print_histogram(result["truncation"]["full_lengths"]["histogram"])
-    shares = result["truncation"]["whole_percent_at"].items()
-    _print_shares(["--max-length", "whole records"], [[int(limit), percent(share)] for limit, share in shares])
-    _print_answer(QUESTIONS["mixture"], answers.mixture())
+    _print_shares(*answers.limit_table())
+    _print_answer(answers.questions["mixture"], answers.mixture())
     _print_shares(*answers.source_table())
     for reason, examples in result["rejected_examples"].items():
         say()
         say_wrapped(f"{reason}: {answers.dropped_for(reason)}")
         for entry in examples[:REJECTED_EXAMPLES]:
-            say_wrapped("{source}:{line}: {detail}".format(**entry), indent=4, bullet="- ")
-    _print_answer(QUESTIONS["balance"], answers.balance() + ([IDLE] if result["balance"] else []))
-    _print_answer(QUESTIONS["masks"], answers.endings())
+            say_wrapped(f"{record_at(**entry)}: {entry['detail']}", indent=4, bullet="- ")
+    _print_answer(answers.questions["balance"], answers.balance() + ([IDLE] if result["balance"] else []))
+    _print_answer(answers.questions["masks"], answers.endings())
     _print_shares(*answers.role_table())
     for question, answer in answers.other_questions():
         _print_answer(question, [answer])

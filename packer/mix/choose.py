@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from packer.arrays import places_in
-from packer.errors import PackerError
+from packer.errors import PackerError, record_at
 from packer.mix.recipe import Recipe
 from packer.mix.records import Records
 from packer.mix.split import scrambled
@@ -19,9 +19,9 @@ from packer.warning_table import COMPARING, WARNINGS
 
 DETAILS = {
     **{name: f"it has the warning {name}." for name in WARNINGS},
-    "duplicate": "it has the ids and the mask of {source}:{line}.",
-    "near_duplicate": "it shares most of its text with {source}:{line}.",
-    "contaminated": "it holds the test question of {source}:{line}.",
+    "duplicate": "it has the ids and the mask of {}.",
+    "near_duplicate": "it shares most of its text with {}.",
+    "contaminated": "it holds the test question of {}.",
     "incomplete_group": "another record of its group was rejected, dropped or missing.",
     "limit": "the source's `limit` left it out.",
     "share": "the source has more than its `share` needs.",
@@ -148,7 +148,7 @@ class Fates:
         entry = {**self.records.place(record), "reason": reason, "detail": DETAILS[reason]}
         if matched >= 0:
             place = self._questions[matched] if reason == "contaminated" else self.records.place(matched)
-            entry |= {"detail": DETAILS[reason].format(**place), "matched": place}
+            entry |= {"detail": DETAILS[reason].format(record_at(**place)), "matched": place}
         return entry | {"record_hash": int(self.records.hashes[record])}
 
     def _what_took(self, which: slice) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from packer.arrays import first_alike, offsets_of, ranges_of
 from packer.audit.find.texts import FEWEST_WORDS, Spans, Words, mixed, words_of
-from packer.errors import InvalidRecord, OfNoUse, PackerError
+from packer.errors import InvalidRecord, OfNoUse, PackerError, record_at
 from packer.mix.recipe import Recipe
 from packer.mix.sources import Found, Run, find
 from packer.model import Conversation, Json, PlainText, Role
@@ -69,7 +69,7 @@ def read_questions(recipe: Recipe, test_sets: list[Found]) -> TestSets:
                         messages = _messages_of(record.value, columns)
                     except (InvalidRecord, OfNoUse) as error:
                         raise PackerError(
-                            f"{record.source}:{record.line}: {error.detail}",
+                            f"{record_at(record.source, record.line)}: {error.detail}",
                             "Fix the record, or name its question, as in `{path: FILE, columns: {prompt: FIELD}}`.",
                         ) from None
                     place = {"source": record.source, "line": record.line}

@@ -13,10 +13,9 @@ from typing import NamedTuple
 import yaml
 
 from packer.arguments import takes
-from packer.errors import InvalidRecord, PackerError, UsageError, plural
+from packer.errors import InvalidRecord, PackerError, UsageError, plural, record_at
 from packer.mix.schema import SCHEMA_FILE
 from packer.mix.sources import with_urls_shown
-from packer.mix.wording import error_in_keys, in_keys
 from packer.model import Json
 from packer.options import DEFAULT_MAX_LENGTH, Init, InputSettings, Settings
 from packer.read.chunks import chunk_of, pieces_of
@@ -26,6 +25,7 @@ from packer.tokenizing.pipeline import Record, parse_chunk
 from packer.tokenizing.summary import counts_by_name
 from packer.urls import shown, without_credentials
 from packer.visible import visible_line
+from packer.wording import error_in_keys, in_keys
 
 RECORDS_LOOKED_AT = 200
 MOST_KEYS = 10
@@ -165,7 +165,7 @@ def _first_fault(look: Look) -> str:
     record, fault = look.invalid[0]
     count = f"{len(look.invalid):,} of the first {plural(len(look.records), 'record')}"
     cause, way_out = error_in_keys(PackerError(fault.detail, fault.way_out), [record.source]).args
-    place = f"{record.source}:{record.line}"
+    place = record_at(record.source, record.line)
     return f"{count} cannot be read, such as {place}: {cause} {way_out}, or give the source `skip_invalid: true`."
 
 

@@ -17,6 +17,7 @@ from packer.arrays import first_alike, offsets_of, places_in, slices_of, sums_by
 from packer.audit.find.findings import OF_ONE_SAMPLE, earlier_equal
 from packer.audit.find.near import Stored, near_duplicates
 from packer.audit.find.texts import mixed
+from packer.errors import record_at
 from packer.mix.cache import Cache
 from packer.mix.measure import group_hashes
 from packer.mix.sources import Run, Tokenized
@@ -62,8 +63,8 @@ class Records:
         return {"source": self._columns["name"][record], "line": int(self._columns["line"][record])}
 
     def first(self, which: np.ndarray) -> str:
-        """FILE:LINE of the first record that is true."""
-        return "{source}:{line}".format(**self.place(int(which.argmax())))
+        """The place of the first record that is true."""
+        return record_at(**self.place(int(which.argmax())))
 
     def have(self, warning: str) -> np.ndarray:
         """Whether any of its samples has the warning."""

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from packer.arguments import REQUIRED, Kind, kinds_of, options_of
-from packer.mix.wording import in_keys
 from packer.model import Json
 from packer.options import RecipeKeys
+from packer.wording import in_keys
 
 SCHEMA_FILE = Path(__file__).parents[1] / "recipe.schema.json"
 TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}

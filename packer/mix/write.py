@@ -75,7 +75,7 @@ def write_part(run: Run, job: Job, part: str, fates: Fates, body: Json) -> Json:
     with (folder / REJECTED).open("w") as file:
         for entry in gone:
             reasons[entry["reason"]] += 1
-            file.write(json.dumps(entry) + "\n")
+            file.write(json.dumps(entry | {"detail": run.recipe.in_keys(entry["detail"])}) + "\n")
     files = _write_samples(run, folder.absolute() / "tokens", records, times)
 
     kept = int(np.count_nonzero(times))

@@ -15,6 +15,7 @@ from packer.plan.planner import plan_epochs
 from packer.plan.reading import read_samples, require_uncut
 from packer.plan.resume import Past
 from packer.plan.writing import write_shards
+from packer.store.builds import parts_of
 from packer.store.manifest import foreign_files, write_manifest
 from packer.store.shards import TRUE_LENGTHS, flags_of
 from packer.store.staging import staging
@@ -34,7 +35,7 @@ def balance(options: Balance) -> Json:
 
 def balance_folder(options: Balance, past: Past | None = None) -> Json:
     """A build gives the `past`, since the shards that ran are not beside its new tokens."""
-    root, given = options.dir, {name: options.given.get(name) for name in options_of(Planning)}
+    root, given = parts_of(options.dir)[0], {name: options.given.get(name) for name in options_of(Planning)}
     TokensFolder(root)  # says what is missing before staging can say what is in the way
     with staging(root, "balance") as stage:
         tokens = TokensFolder(root)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from packer.errors import PackerError
+from packer.errors import PackerError, record_at
 from packer.json_text import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, cause_of
 from packer.read.fields import ANSWER, MESSAGES, ROLE, ROLE_OF, plain_key
 from packer.read.pieces import Reading
@@ -188,6 +188,6 @@ class _Reader:
     def _error(self, cause: str, position: int) -> PackerError:
         line = self.lines_before + self.text.count("\n", 0, position) + 1
         return PackerError(
-            f"{self.name}:{self.records + 1}: {cause} (line {line:,} of the file).",
+            f"{record_at(self.name, self.records + 1)}: {cause} (line {line:,} of the file).",
             "Fix the file. --skip-invalid can skip broken JSON only in JSON Lines, where each line is a record.",
         )

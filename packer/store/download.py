@@ -30,7 +30,7 @@ from packer.store.tokenizer import ARCHITECTURE, Architecture, read_architecture
 from packer.store.upload import UNFINISHED, read_top_manifest
 
 DEFAULT_GIGABYTES = 50
-NO_ROOM = "The shard is kept there. Free some disk space, or set PACKER_CACHE to another folder."
+NO_ROOM = "Downloads are kept there. Free some disk space, or set PACKER_CACHE to another folder."
 
 
 class RemoteShards(ShardsFolder):
@@ -62,7 +62,7 @@ class RemoteShards(ShardsFolder):
         entry = cache_folder() / "shards" / expected
         cached = {"name": "shard.arrow", "checksum": expected}
         with explaining_faults(entry, NO_ROOM):
-            weakref.finalize(self, _use(entry).close)
+            weakref.finalize(self, use(entry).close)
             with (entry / "fetching").open("a") as turn:
                 flock(turn, fcntl.LOCK_EX)  # with no locks a shard may be fetched twice, but never read unverified
                 with suppress(PackerError):  # it is not there yet, or damaged
@@ -97,13 +97,18 @@ class RemoteShards(ShardsFolder):
         return self._moved.get(name) or self.remote / name
 
 
+def top_of(place: Remote) -> tuple[Remote, str]:
+    """For a part of a build: the build, and the way from there, such as "train/". For anything else: itself and ""."""
+    path, mark, query = place.url.partition("?")
+    parent, _, name = path.rstrip("/").rpartition("/")
+    return (Remote(parent + mark + query), f"{name}/") if name in PARTS and not parent.endswith("/") else (place, "")
+
+
 def _unfinished_upload(part: Remote, copy: Path) -> dict[str, Remote]:
     """Where the files of a build's part are, if the upload has not yet given them their usual names."""
-    path, mark, query = part.url.partition("?")
-    parent, _, name = path.rstrip("/").rpartition("/")
-    if name not in PARTS or parent.endswith("/"):
+    top, way = top_of(part)
+    if not way:
         return {}
-    top = Remote(parent + mark + query)
     try:
         (top / MANIFEST).download(copy)
     except PackerError:  # there is none, or this user may read only the part; the checksums still hold
@@ -111,10 +116,10 @@ def _unfinished_upload(part: Remote, copy: Path) -> dict[str, Remote]:
     manifest = read_top_manifest(copy)
     if not manifest or manifest["kind"] != UNFINISHED:
         return {}
-    files = [file for file in manifest["files"] if file["to"].startswith(f"{name}/")]
+    files = [file for file in manifest["files"] if file["to"].startswith(way)]
     if not files:
         raise PackerError(f"{part}: is not a part of the latest build.", "Name its train part.")
-    return {file["to"].removeprefix(f"{name}/"): top / file["name"] for file in files}
+    return {file["to"].removeprefix(way): top / file["name"] for file in files}
 
 
 def _fetch(remote: Remote, path: Path, expected: str) -> None:
@@ -124,7 +129,7 @@ def _fetch(remote: Remote, path: Path, expected: str) -> None:
         )
     for broken_off in path.parent.glob("part-*"):
         broken_off.unlink(missing_ok=True)
-    _make_room(path.parent.parent, found.size or 0)
+    make_room(path.parent.parent, found.size or 0)
     part = path.with_name(f"part-{uuid.uuid4().hex}")
     try:
         remote.download(part)
@@ -138,7 +143,7 @@ def _fetch(remote: Remote, path: Path, expected: str) -> None:
         part.unlink(missing_ok=True)
 
 
-def _use(entry: Path) -> IO[str]:
+def use(entry: Path) -> IO[str]:
     """The entry stays in the cache while this file is open."""
     while True:
         entry.mkdir(parents=True, exist_ok=True)
@@ -151,7 +156,7 @@ def _use(entry: Path) -> IO[str]:
             file.close()
 
 
-def _make_room(cache: Path, size: int) -> None:
+def make_room(cache: Path, size: int) -> None:
     """The shards that were used longest ago go first. One that is in use stays, whatever the limit."""
     most_held = cache_limit("PACKER_SHARD_CACHE_GB", DEFAULT_GIGABYTES) - size
     entries = []

@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from packer.arrays import offsets_of, ranges_of, sums_of
-from packer.errors import PackerError
+from packer.errors import PackerError, record_at
 from packer.model import NO_LOSS, Json, Samples
 from packer.store.arrow import binaries, flat, lists, map_stream, map_verified, numbers, sizes_of, view
 from packer.store.kept import arrow_type, kept_names
@@ -267,8 +267,10 @@ class TokensFolder:
         return self.files[index].get("source") or PurePath(self.batch(index).column("source")[line].as_py()).name
 
     def describe(self, number: int) -> str:
-        sample = self.sample(number)
-        return f"sample {number} ({sample.column('source')[0]}:{sample.column('line')[0]})"
+        return f"sample {number} ({self.record_of(number)})"
+
+    def record_of(self, number: int) -> str:
+        return record_at(**self.sample(number).select(["source", "line"]).to_pylist()[0])
 
     def rejected(self) -> Iterator[Json]:
         listed = {"name": REJECTED, "checksum": self.manifest["rejected_checksum"]}

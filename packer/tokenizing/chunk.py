@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from packer.encode.encoder import Encoder
-from packer.errors import InvalidRecord, OfNoUse, PackerError
+from packer.errors import InvalidRecord, OfNoUse, PackerError, record_at
 from packer.model import Json, Samples
 from packer.read.chunks import Chunk
 from packer.store.arrow import view, write_stream
@@ -59,7 +59,7 @@ def samples_of(job: Job, chunk: Chunk) -> tuple[pa.RecordBatch | None, Json]:
         for record in some:
             if isinstance(refusal := record.refusal, InvalidRecord) and not job.settings.skip_invalid:
                 _type_changes(records)  # an earlier fault comes first
-                raise InvalidInput(f"{record.source}:{record.line}: {refusal.detail}", refusal.way_out)
+                raise InvalidInput(f"{record_at(record.source, record.line)}: {refusal.detail}", refusal.way_out)
             records.append(record)
             record.content = None  # its memory is better used by the next batch, while still in the cache
 
@@ -138,7 +138,7 @@ def _type_changes(records: list[Record]) -> list[tuple[str, Json]]:
     changes = []
     for record in records:
         for fields in kept_fields(record) if record.samples else []:
-            place, before = f"{record.source}:{record.line}", dict(types)
+            place, before = record_at(record.source, record.line), dict(types)
             merge_types(types, {name: type_of(value) for name, value in fields.items()}, place)
             if types != before:
                 changes.append((place, dict(types)))

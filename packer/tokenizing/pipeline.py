@@ -18,7 +18,7 @@ import numpy as np
 
 from packer.encode.batch import Batch, SampleRef
 from packer.encode.encoder import Encoder
-from packer.errors import InvalidRecord, OfNoUse, PackerError
+from packer.errors import InvalidRecord, OfNoUse, PackerError, record_at
 from packer.model import (
     AS_GIVEN,
     Content,
@@ -396,5 +396,5 @@ def _advance(
 
 def _refuse(record: Record, error: InvalidRecord | OfNoUse | PackerError) -> None:
     if isinstance(error, PackerError):  # no other record would fare better
-        raise PackerError(f"{record.source}:{record.line}: {error.args[0]}", error.args[1]) from None
+        raise PackerError(f"{record_at(record.source, record.line)}: {error.args[0]}", error.args[1]) from None
     record.refusal, record.samples = error.with_traceback(None), []

@@ -12,7 +12,7 @@ from pathlib import Path
 from packer.encode.encoder import FastEncoderFailed
 from packer.encode.resolve import resolve_tokenizer
 from packer.encode.templates import builtin_template, named_templates
-from packer.errors import PackerError
+from packer.errors import PackerError, record_at
 from packer.model import Conversation, Json, MossConversation, TokenizerFacts
 from packer.options import Settings
 from packer.read.chunks import read_chunks
@@ -124,7 +124,7 @@ def _write_tokens(
                 way_out = report.get("way_out", "")
             for entry in report["rejected"]:
                 rejected.write(json.dumps(entry) + "\n")
-                first_rejected = first_rejected or " The first is {source}:{line}: {detail}".format(**entry)
+                first_rejected = first_rejected or f" The first is {record_at(**entry)}: {entry['detail']}"
             if report["checksum"]:
                 path, its_types = stage.saved.absolute() / report["name"], report["types"][-1][1] if types else {}
                 saved.append(

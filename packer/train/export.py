@@ -8,9 +8,9 @@ from packer.arguments import takes
 from packer.errors import PackerError, UsageError
 from packer.model import Json
 from packer.options import Export, Target
+from packer.store.builds import on_disk, parts_of
 from packer.store.manifest import (
     MANIFEST,
-    PARTS,
     checksum,
     describe_files,
     foreign_files,
@@ -44,7 +44,8 @@ WRITERS = {
     "jsonl": folders.write_jsonl,
 }
 ADDED_TOKENS = """\
-The data has tokens from --add-tokens. Train and serve with its tokenizer, and an embedding of at least {size} rows:
+The data has tokens from --add-tokens. Train and serve with its tokenizer (copy it first if it is in a bucket), and \
+an embedding of at least {size} rows:
 
 tokenizer = transformers.AutoTokenizer.from_pretrained({folder!r})
 model.resize_token_embeddings(max({size}, model.get_input_embeddings().num_embeddings))
@@ -54,14 +55,18 @@ model.resize_token_embeddings(max({size}, model.get_input_embeddings().num_embed
 @takes(Export)
 def export(options: Export) -> Json:
     """Do what `packer export` does, and return what its `--json` prints."""
-    to, out = options.to, options.out
+    return on_disk(options.dir, lambda root: _export(root, options))
+
+
+def _export(root: Path, options: Export) -> Json:
+    to, out, parts = options.to, options.out, parts_of(root)
     name = shown(out) if is_url(out) else str(Path(out))
-    is_build = (options.dir / PARTS[0]).is_dir() and not _holds_output(options.dir)
+    is_build = parts != [root]
     is_folder, names_parquet = is_build or to in FOLDERS, Path(name).suffix == ".parquet"
     if is_build and names_parquet:
         raise UsageError(
             f"--out {name}: the export of a build is a folder, which holds each part.",
-            f"Leave off .parquet, or export {options.dir / PARTS[0]} alone.",
+            f"Leave off .parquet, or export {parts[0]} alone.",
         )
     if to == "megatron" and not is_folder and not names_parquet:
         raise UsageError(
@@ -72,7 +77,10 @@ def export(options: Export) -> Json:
     destination = uploading(out, "export" if is_folder else "file") if is_url(out) else nullcontext(Path(out))
     with destination as local, staging_beside(local) as (place, stage):
         _require_ours(place, is_folder)
-        job = Job(to, _open_parts(options.dir, to, is_build), stage.new / place.name, final_path)
+        opened = TokensFolder if to == "datasets" else ShardsFolder
+        job = Job(
+            to, {part.name if is_build else "": opened(part) for part in parts}, stage.new / place.name, final_path
+        )
         if is_folder:
             job.path.mkdir()
         written = _write(job, options.proved_apart)
@@ -84,17 +92,6 @@ def export(options: Export) -> Json:
     if needs_copy:
         written.advice.insert(0, f"First copy {name} to {final_path} where the trainer runs.")
     return {"to": to, "out": name, **asdict(written), "warnings": []}
-
-
-def _holds_output(root: Path) -> bool:
-    return any((root / name / MANIFEST).exists() for name in ("tokens", "shards"))
-
-
-def _open_parts(root: Path, to: Target, is_build: bool) -> dict:
-    opened = TokensFolder if to == "datasets" else ShardsFolder
-    if not is_build:
-        return {"": opened(root)}
-    return {part: opened(root / part) for part in PARTS if part == PARTS[0] or _holds_output(root / part)}
 
 
 def _write(job: Job, proved_apart: bool) -> Written:

@@ -186,5 +186,6 @@ def test_stats_give_the_loss_on_the_humans_words_and_the_flag(tmp_path):
     human = len(load_tokenizer(SMOL).encode(" one two three<eoh>"))
     share = 100 * human / sum(label != -100 for label in labels_of(sample))
     assert (
-        f"{share:.1f}% of the trained tokens. --train-on assistant turns that off." in cli("stats", cwd=tmp_path).stdout
+        f"{share:.1f}% of the trained tokens. `--train-on assistant` turns that off."
+        in cli("stats", cwd=tmp_path).stdout
     )

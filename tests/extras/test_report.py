@@ -1,7 +1,9 @@
 """The report in headless browsers: can a person answer each question from the page alone?"""
 
+import json
 import re
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -17,6 +19,19 @@ from tests.support import SAMPLES, assistant, chat, read_samples, rollout, text_
 
 HOSTILE = "</pre></script><img src=x onerror='document.title=1'> &amp; \x1b[31m"
 PHONE = {"width": 360, "height": 740}
+DESK = {"width": 1280, "height": 720}
+MOST_LINES_OF_A_WORD = """element => {
+  const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), lines = [];
+  while (texts.nextNode()) {
+    for (const word of texts.currentNode.data.matchAll(/folder_number_\\d/g)) {
+      const range = new Range();
+      range.setStart(texts.currentNode, word.index);
+      range.setEnd(texts.currentNode, word.index + word[0].length);
+      lines.push(new Set([...range.getClientRects()].map(box => box.top)).size);
+    }
+  }
+  return Math.max(...lines);
+}"""
 ENTER = "\ue007"  # as WebDriver spells it
 
 
@@ -39,28 +54,29 @@ def mixture(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def page_and_problems():
     with sync_playwright() as playwright:
-        yield launch(playwright)
+        page, problems = launch(playwright).new_page(), []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message))
+        page.on("request", lambda request: request.url.endswith("/report.html") or problems.append(request.url))
+        yield page, problems
 
 
 @pytest.fixture
-def show(browser, tmp_path):
-    problems, path = [], tmp_path / "report.html"
-    pages = []
+def show(page_and_problems, tmp_path):
+    (page, problems), path = page_and_problems, tmp_path / "report.html"
 
-    def show(out, **options):
+    def show(out, viewport=DESK, color_scheme="light"):
         packer.report(out, out=path)
-        pages.append(page := browser.new_page(**options))
-        page.on("pageerror", problems.append)
-        page.on("console", problems.append)
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.goto("about:blank")  # or the next page would be a reload, which keeps the scroll and the search
+        page.set_viewport_size(viewport)
+        page.emulate_media(color_scheme=color_scheme)
         page.goto(path.as_uri())
         return page
 
+    problems.clear()
     yield show
-    for page in pages:
-        page.close()
     assert problems == []
 
 
@@ -104,7 +120,7 @@ def test_what_is_in_my_mixture(show, mixture):
     table = {row[0]: dict(zip(headings, row, strict=True)) for row in rows}
     assert [table["flawed"][key] for key in ("Records read", "Dropped", "Kept")] == ["14", "12", "2"]
     assert [table["all"][key] for key in ("Records read", "Samples", "In no shard")] == ["415", "403", "3"]
-    expect(page.locator("#verdict")).to_contain_text("balance left out 3 samples for --drop-last")
+    expect(page.locator("#verdict")).to_contain_text("balance left out 3 samples for drop_last: true under balance")
     for source in table.keys() - {"all"}:
         page.locator("#sources").get_by_role("link", name=source).click()
         expect(page.locator("summary:focus")).to_contain_text(f"{source}.jsonl:")
@@ -123,7 +139,7 @@ def test_each_of_many_sources_has_a_row_and_a_sample(count, listed, claim, show,
     assert len(links) == listed and all(f"{source}:1" in sample for source, sample in links)
     page.locator("#all-sources a").last.press("Enter")
     expect(page.locator("summary:focus")).to_contain_text(links[-1][0])
-    assert claim in page.inner_text("#masks") and page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert claim in page.inner_text("#viewer") and page.evaluate("document.documentElement.scrollWidth") <= 360
     assert (tmp_path / "report.html").stat().st_size < 5_000_000
 
 
@@ -162,6 +178,8 @@ def test_is_it_balanced(show, tmp_path):
         chart = page.locator("#balance .bars").first
         assert chart.locator("> div").count() < 1000
         expect(chart.locator(".noted")).to_have_text(f"worst: step {worst['step']}")
+        assert chart.locator(".noted").evaluate("node => getComputedStyle(node).outlineStyle") == "none"
+        assert chart.locator(".noted").evaluate("node => getComputedStyle(node, '::before').content") == '"▼"'
         waiting = chart.locator(".upper").bounding_box()["height"]
         assert waiting == pytest.approx(chart.bounding_box()["height"] * 240 / 500, abs=2)
 
@@ -169,7 +187,7 @@ def test_is_it_balanced(show, tmp_path):
 def test_a_packed_plan_is_shown_beside_rows_that_keep_the_cap(show, packed):
     result = packer.balance(packed, dp=4, max_tokens=2048)
     page = show(packed)
-    assert page.locator("#balance figcaption").all_inner_texts() == [
+    assert [text.split(";")[0] for text in page.locator("#balance figcaption").all_inner_texts()] == [
         f"packer: {result['idle_percent']['tokens']:.2f}% idle",
         f"Shuffle, then fill rows: {result['shuffled_idle_percent']['tokens']:.2f}% idle",
     ]
@@ -319,3 +337,73 @@ def test_it_works_in_firefox(mixture, tmp_path):
         page.type("#warning-empty_answer a", ENTER)
         top = page.evaluate("document.querySelector('details:target[open] pre').getBoundingClientRect().top")
         assert 0 < top < page.evaluate("innerHeight")
+
+
+def test_the_search_leaves_no_ranges_for_the_browser_to_update(show, packed):
+    """With one for each match, the first letter took seconds."""
+    page = show(packed)
+    page.evaluate("() => { window.Range = document.createRange = null }")
+    page.type("#search", "e")
+    assert page.locator("mark").count() > 500 and set(page.locator("mark").all_text_contents()) <= {"e", "E"}
+
+
+def test_a_record_of_an_array_is_no_line_and_its_path_breaks_at_slashes(show, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = Path(*(f"folder_number_{number}" for number in range(9)), "chat.json")
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps([*chats(1), chat(user("Anyone?"))], indent=1))
+    packer.tokenize(path, out="packed")
+    for viewport in (PHONE, DESK):
+        page = show("packed", viewport=viewport)
+        for selector in ("#sample-0 summary", "#rejected li", "#sources tr + tr th"):
+            assert str(path) in page.inner_text(selector)
+            assert page.eval_on_selector(selector, MOST_LINES_OF_A_WORD) == 1
+    assert "chat.json, record 1 " in page.inner_text("#sample-0 summary")
+    assert "chat.json, record 2: " in page.inner_text("#rejected li")
+
+
+def test_a_reply_inside_a_thought_is_named_as_the_cause(show, tmp_path):
+    tokenized(tmp_path, [chat(user("Q"), assistant("<think>The whole reply.</think>", weight=1))])
+    expect(show(tmp_path / "packed").locator("#warning-empty_answer")).to_contain_text("wholly inside a thought")
+
+
+def test_a_link_or_a_changed_address_opens_a_sample_at_its_heading(show, mixture):
+    page = show(mixture)
+
+    def require_at_top(number):
+        expect(page.locator(f"#sample-{number} pre")).to_be_in_viewport()
+        assert 0 <= page.locator(f"#sample-{number} summary").bounding_box()["y"] < 20
+
+    for _ in range(2):  # the second click changes no address
+        page.click("#warning-empty_answer a")
+        require_at_top(402)
+        page.click("#sample-402 summary")
+    page.fill("#search", "hides them all")
+    page.evaluate("location.hash = '#sample-400'")
+    require_at_top(400)
+
+
+def test_the_navigation_leads_to_the_samples_and_the_dropped_records(show, mixture):
+    page = show(mixture)
+    for name, target in (("Samples", "#search"), ("Dropped records", "#rejected")):
+        page.locator("nav").get_by_role("link", name=name, exact=True).click()
+        expect(page.locator(target)).to_be_in_viewport()
+
+
+def test_the_baseline_says_what_it_leaves_out(show, tmp_path):
+    tokenized(tmp_path, [rollout(length) for length in (60, 60, 40, 40)])
+    for seed in range(9):
+        packer.balance(tmp_path / "packed", dp=2, max_tokens=100, seed=seed)
+        if left_out := packer.stats(tmp_path / "packed")["balance"]["baseline_left_out_percent"]:
+            break
+    assert round(left_out) in (20, 30, 40)  # of three rows, the last
+    caption = show(tmp_path / "packed").locator("#balance figcaption").last
+    expect(caption).to_contain_text(f"leaves out {left_out:.1f}%")
+
+
+def test_markup_is_explained_and_holds_the_tools(show, tmp_path):
+    tools = [{"name": "weather", "description": "Says whether it rains. " * 40, "parameters": {}}]
+    tokenized(tmp_path, [chat(user("Q"), assistant("A"), tools=tools)], chat_template="chatml", add_tokens=True)
+    page = show(tmp_path / "packed")
+    assert int(rows_of(page, "#roles")[1][1]) > 200 and rows_of(page, "#roles")[1][0] == "markup"
+    expect(page.locator("#masks")).to_contain_text(re.compile("What is markup.*definitions of the tools"))

@@ -5,8 +5,6 @@ import unicodedata
 
 import pytest
 
-import packer
-from packer import PackerError
 from tests.mix.support import built, chats, places, rejected, sentence
 from tests.support import assistant, chat, mask_of, read_samples, user, write_jsonl
 
@@ -200,16 +198,3 @@ def test_the_question_of_a_test_record_is_what_follows_its_greeting(greeting, co
     data = [conversation(questions(1)[0]), conversation(greeting, QUESTION, "Thanks")]
     built(tmp_path, {"a": data}, decontaminate="test.jsonl")
     assert lines(tmp_path / "out/train") == {2}
-
-
-def test_inspect_points_to_the_part_that_has_a_record(tmp_path):
-    built(tmp_path, {"a": chats(10)}, validation=0.5)
-    for part, other in (("train", "validation"), ("validation", "train")):
-        line = f"a.jsonl:{min(lines(tmp_path / 'out' / other))}"
-        with pytest.raises(PackerError, match=f"(?s)in the other part.*out/{other}"):
-            packer.inspect(tmp_path / "out" / part, line=line)
-        assert packer.inspect(tmp_path / "out" / other, line=line)["samples"]
-    with pytest.raises(PackerError, match=r"Name one of them, such as .*out/train"):
-        packer.inspect(tmp_path / "out")
-    with pytest.raises(PackerError, match="has no record at line"):
-        packer.inspect(tmp_path / "out/train", line="a.jsonl:11")

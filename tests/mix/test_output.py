@@ -47,8 +47,6 @@ def test_the_sample_recipe_builds_with_no_warning_and_every_command_works_on_its
     assert [entry["reason"] for entry in packer.inspect(out / "train", line="chat.jsonl:37")["rejected"]] == [
         "contaminated"
     ]
-    with pytest.raises(PackerError, match=f"such as {out / 'train'}"):
-        packer.stats(out)
 
     assert not packer.build(command[1], out=out, workers=1)["up_to_date"]
     assert (out / "train/report.html").exists() and read_manifest(out / "train/shards")["settings"]["dp"] == 4

@@ -7,7 +7,7 @@ import yaml
 
 import packer
 from packer import PackerError
-from packer.mix.wording import error_in_keys, in_keys
+from packer.wording import error_in_keys, in_keys
 from tests.mix.support import chats, write_recipe
 from tests.support import assistant, call, chat, result, rollout, user, write_jsonl
 

@@ -22,6 +22,7 @@ from packer.store.arrow import flat, map_verified, sizes_of, view
 from packer.store.tokenizer import Vocabulary, last_vocabulary
 from packer.store.tokens import TokensFolder, trained_counts
 from packer.warning_table import COMPARING, IF_PREFERRED, NEED_THE_TEXT, WARNINGS, Warn, fix_for
+from packer.wording import advice_for
 from packer.workers import Workers
 
 OF_ONE_SAMPLE = [name for name in WARNINGS if name not in COMPARING]
@@ -76,13 +77,12 @@ class Audit:
         serious = {name: int(self.is_serious(name).sum()) for name in self.has}
         for name in sorted(self.has, key=lambda name: not serious[name]):
             if (count := self.count(name))["samples"]:
-                first = self._tokens.sample(count["examples"][0])
                 found[name] = count | {
-                    "first": f"{first.column('source')[0]}:{first.column('line')[0]}",
+                    "first": self._tokens.record_of(count["examples"][0]),
                     "serious": serious[name] > 0,
                     "serious_samples": serious[name],
                     "meaning": WARNINGS[name].meaning,
-                    "fix": fix_for(name, self._tokens.task),
+                    "fix": advice_for(self._tokens.manifest.get("part"), fix_for(name, self._tokens.task)),
                 }
         return found
 

@@ -19,6 +19,7 @@ const searched = sample => [...sample.querySelectorAll("summary, pre")];
 const texts = new Map(samples.map(sample => [sample, searched(sample).map(textOf)]));
 
 // A match may run over several spans, so each text node gets a mark around its own part of it.
+// No Range does that: the browser updates every Range at each change of the page, which takes seconds.
 function highlight(element) {
   for (const mark of element.querySelectorAll("mark")) mark.replaceWith(...mark.childNodes);
   element.normalize();
@@ -27,14 +28,11 @@ function highlight(element) {
   let offset = 0;
   for (const node of textNodes(element)) {
     const length = node.length;
-    for (const match of [...matches].reverse()) { // from the end, so that the earlier offsets stay right
-      const start = Math.max(match.index - offset, 0);
-      const end = Math.min(match.index + match[0].length - offset, length);
-      if (start >= end) continue;
-      const range = new Range();
-      range.setStart(node, start);
-      range.setEnd(node, end);
-      range.surroundContents(document.createElement("mark"));
+    for (const match of matches.filter(it => it.index < offset + length && it.index + it[0].length > offset).reverse()) {
+      node.splitText(Math.min(match.index + match[0].length - offset, length));
+      const [text, mark] = [node.splitText(Math.max(match.index - offset, 0)), document.createElement("mark")];
+      text.replaceWith(mark);
+      mark.append(text);
     }
     offset += length;
   }
@@ -62,7 +60,7 @@ function reveal(hash) {
     filter();
   }
   sample.open = true;
-  sample.querySelector("summary").focus();
+  sample.querySelector("summary").focus({ preventScroll: true });
   sample.scrollIntoView();
 }
 
@@ -73,11 +71,7 @@ for (const sample of samples) {
 document.getElementById("show-roles").addEventListener("change", event => {
   document.getElementById("samples").classList.toggle("with-roles", event.target.checked);
 });
-for (const link of document.querySelectorAll('a[href^="#sample-"]')) {
-  link.addEventListener("click", event => {
-    event.preventDefault();
-    location.hash = link.hash; // so that Back returns to the link
-    reveal(link.hash);
-  });
-}
+addEventListener("hashchange", () => reveal(location.hash));
+// A second click on a link changes no hash.
+addEventListener("click", event => event.target.closest("a")?.hash === location.hash && reveal(location.hash));
 reveal(location.hash);

@@ -74,7 +74,8 @@ def test_the_counts_are_those_of_the_slow_way(data, pool, options, changes, tmp_
     expected = slow_counts(*sides)
 
     result = packer.diff(folder / "old", folder / "new")
-    assert {key: result[key] for key in COUNTS} == expected == result["sources"][str(folder / "data.jsonl")]
+    assert {key: result[key] for key in COUNTS} == expected
+    assert result["sources"][str(folder / "data.jsonl")] == expected | {"weights_changed": 0}
     assert result["alike"] == (sum(expected.values()) == expected["same"]) == (not result["examples"])
     assert Counter(it["change"] for it in result["examples"]) == Counter(
         {key: min(expected[key], 3) for key in COUNTS[1:]}

@@ -180,7 +180,7 @@ def test_an_array_is_cut_into_the_items_that_json_finds(tmp_path_factory, items,
 def test_a_fault_in_an_array_names_its_record_and_its_line(tmp_path):
     lines = json.dumps([{"a": number} for number in range(50)], indent=1).split("\n")
     lines[89] += ","
-    with pytest.raises(PackerError, match=r"a\.json:30: is not valid JSON.*line 9[01] of the file"):
+    with pytest.raises(PackerError, match=r"a\.json, record 30: is not valid JSON.*line 9[01] of the file"):
         read(written(tmp_path / "a.json", "\n".join(lines)))
 
 
@@ -245,7 +245,7 @@ def test_a_wrapper_may_be_larger_than_a_record(tmp_path, monkeypatch):
     ("text", "words"),
     [
         (json.dumps({"train": PAIRS, "test": PAIRS}), r"several lists of records \(train, test\)"),
-        (json.dumps({"data": PAIRS * 2})[:-9], "a:4: is not valid JSON"),
+        (json.dumps({"data": PAIRS * 2})[:-9], "a, record 4: is not valid JSON"),
     ],
 )
 def test_a_wrapper_that_is_cut_or_has_several_lists_is_refused(text, words, tmp_path):
