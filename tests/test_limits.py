@@ -36,7 +36,7 @@ def test_a_line_that_unpacks_past_the_limit_is_refused_or_skipped(tmp_path):
     path = tmp_path / "bomb.gz"
     line = json.dumps(GOOD).encode() + b"\n"
     path.write_bytes(gzip.compress(line + b'{"a": "' + b"x" * (2 * MAX_RECORD_BYTES) + b'"}\n' + line, 1))
-    with pytest.raises(PackerError, match=r"bomb\.gz(:|, record )2: the record is larger than 32 MiB"):
+    with pytest.raises(PackerError, match=r"bomb\.gz, record 2: the record is larger than 32 MiB"):
         packer.tokenize(path, out=tmp_path / "out")
     assert packer.tokenize(path, out=tmp_path / "out", skip_invalid=True, workers=1)["kept"] == 2
     assert [(entry["line"], entry["reason"]) for entry in read_jsonl(tmp_path / "out/rejected.jsonl")] == [
@@ -48,7 +48,7 @@ def test_a_line_that_unpacks_past_the_limit_is_refused_or_skipped(tmp_path):
 @pytest.mark.parametrize("form", ["{}", "[{}]"])
 def test_deep_nesting_is_refused(depth, form, tmp_path):
     (tmp_path / "deep").write_text(form.replace("{}", '{"a": ' + "[" * depth + "]" * depth + "}"))
-    with pytest.raises(PackerError, match="deep:1: the record is nested more than 100 deep"):
+    with pytest.raises(PackerError, match="deep, record 1: the record is nested more than 100 deep"):
         packer.tokenize(tmp_path / "deep", out=tmp_path / "out")
 
 

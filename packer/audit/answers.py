@@ -28,7 +28,7 @@ MARKUP = (
 )
 NOTABLE_LOSS_PERCENT = 5
 NEARLY_ALL_PERCENT = 99
-MOST_SOURCES = 30  # in the table that is read first
+MOST_SOURCES = 30  # with a row each; a folder may have a file for each conversation
 NAMED_SOURCES = 5  # in a sentence
 USUAL_RANKS = 8
 
@@ -210,10 +210,10 @@ class Answers:
         epochs = self._figures["balance"]["settings"]["epochs"]
         return f"`balance` left out {' and '.join(parts)}" + (", summed over the epochs." if epochs > 1 else ".")
 
-    def source_table(self, most: int = MOST_SOURCES) -> tuple[list[str], list[list[object]]]:
+    def source_table(self) -> tuple[list[str], list[list[object]]]:
         """The headings and the rows. A column that would hold only zeros is left out, unless it is always asked for."""
         sources = {name: Counter(_numbers_of(source)) for name, source in self._figures["sources"].items()}
-        rows = [(name, sources.pop(name)) for name in shown_sources(self._figures, most)]
+        rows = [(name, sources.pop(name)) for name in shown_sources(self._figures)]
         if others := list(sources.values()):
             rows.append((plural(len(others), "other source"), sum(others, Counter())))
         total = sum((counts for _, counts in rows), Counter())
@@ -339,12 +339,12 @@ def _preference_question(figures: Json) -> tuple[str, str]:
     )
 
 
-def shown_sources(figures: Json, most: int) -> list[str]:
+def shown_sources(figures: Json) -> list[str]:
     """Those that have a row of their own: all in their order, or else the largest."""
     sources = figures["sources"]
-    if len(sources) <= most:
+    if len(sources) <= MOST_SOURCES:
         return list(sources)
-    return sorted(sources, key=lambda name: -sources[name]["trained_tokens"])[:most]
+    return sorted(sources, key=lambda name: -sources[name]["trained_tokens"])[:MOST_SOURCES]
 
 
 def percent(value: float) -> str:

@@ -156,7 +156,8 @@ class _Finder:
 def _stored(root: Path, query: Query) -> Json:
     """In a build, an id, a rank and a step are the training part's. All else is sought in both parts."""
     parts = [TokensFolder(part) for part in parts_of(root)]
-    tokens, samples, rejected, warnings = parts[0], [], [], []
+    tokens, rejected, warnings = parts[0], [], []
+    samples: list[Json] = []
     most = query.most and query.most * samples_together(tokens.task)
     for part in parts if query.sample is None and query.rank is None else parts[:1]:
         if not most or len(samples) < most:

@@ -26,7 +26,6 @@ from packer.visible import visible
 from packer.warning_table import CODE, WARNINGS, not_checked_sentences
 
 MOST_STEPS = 60  # in a chart, so that a bar is still some pixels wide on a phone
-MOST_SOURCES = 1000  # with a row and a sample each; a folder may have a file for each conversation
 USUAL_SAMPLES = 200  # there are more only if the warnings and the sources need them
 SHORTENED_EXAMPLES = 2
 # The samples share the first evenly, but none takes more than the second.
@@ -135,7 +134,7 @@ class _Viewer:
             *with_warnings,
             *(repeated for number in with_warnings for repeated in self._repeats(number)),
             *(ending["example"] for ending in figures["endings"]),
-            *(firsts[name] for name in answers.shown_sources(figures, MOST_SOURCES) if name in firsts),
+            *(firsts[name] for name in answers.shown_sources(figures) if name in firsts),
             *np.flatnonzero(samples.turns_cut)[:SHORTENED_EXAMPLES].tolist(),
         ]
         needed = with_partners(needed, self._tokens.task)
@@ -205,8 +204,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"prose": _prose, "code": _code, "path": _path, "with_newlines": _with_newlines}
     environment.filters |= {"percent": answers.percent, "plural": plural}
-    limits = {"MOST_SOURCES": answers.MOST_SOURCES, "MOST_SOURCES_ON_THE_PAGE": MOST_SOURCES}
-    return environment.get_template("page.html", globals={"IDLE": answers.IDLE, "record_at": record_at, **limits})
+    return environment.get_template("page.html", globals={"IDLE": answers.IDLE, "record_at": record_at})
 
 
 def _shown(value: object) -> object:

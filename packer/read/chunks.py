@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from packer.errors import InvalidRecord, PackerError, plural
+from packer.errors import InvalidRecord, PackerError, plural, record_at
 from packer.json_text import MAX_RECORD_BYTES, TOO_LARGE, parse_json, too_large
 from packer.read.documents import document_lines
 from packer.read.files import CSV_NAME, HIDDEN, JSON_NAME, SCRATCH_FOLDER, Source, changed
@@ -157,7 +157,7 @@ def line_pieces(blocks: Iterator[bytes], name: str, offset: int | None, reading:
         if data is None:
             if not reading.skip_invalid:  # the line may go on for gigabytes, so do not wait for a worker to say so
                 way_out = "Shorten or remove the record, or pass --skip-invalid."
-                raise PackerError(f"{name}:{line}: {TOO_LARGE}", way_out)
+                raise PackerError(f"{record_at(name, line)}: {TOO_LARGE}", way_out)
             yield Piece(name, line, line, b"", _refuse_line)
             line, offset = line + 1, None
             continue

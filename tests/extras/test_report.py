@@ -126,21 +126,17 @@ def test_what_is_in_my_mixture(show, mixture):
         expect(page.locator("summary:focus")).to_contain_text(f"{source}.jsonl:")
 
 
-@pytest.mark.parametrize(("count", "listed", "claim"), [(250, 250, "each source"), (1010, 1000, "1,000 largest")])
-def test_each_of_many_sources_has_a_row_and_a_sample(count, listed, claim, show, tmp_path):
-    for number in range(count):
-        write_jsonl(tmp_path / f"{number}.jsonl", [chat(user(f"Q{number}"), assistant(counting(0, 300)))])
+def test_of_many_sources_the_largest_have_a_row_and_a_sample(show, tmp_path):
+    for number in range(40):
+        write_jsonl(tmp_path / f"{number}.jsonl", [chat(user(f"Q{n}"), assistant(counting(0, 9))) for n in range(9)])
     packer.tokenize(tmp_path / "*.jsonl", out=tmp_path / "packed", workers=1)
     page = show(tmp_path / "packed", viewport=PHONE)
-    page.locator("#mixture summary").press("Enter")
     links = page.eval_on_selector_all(
-        "#all-sources a", "all => all.map(it => [it.textContent, document.querySelector(it.hash).textContent])"
+        "#sources a", "all => all.map(it => [it.textContent, document.querySelector(it.hash).textContent])"
     )
-    assert len(links) == listed and all(f"{source}:1" in sample for source, sample in links)
-    page.locator("#all-sources a").last.press("Enter")
-    expect(page.locator("summary:focus")).to_contain_text(links[-1][0])
-    assert claim in page.inner_text("#viewer") and page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert (tmp_path / "report.html").stat().st_size < 5_000_000
+    assert len(links) == 30 and all(f"{source}:1" in sample for source, sample in links)
+    assert rows_of(page, "#sources")[-2][0] == "10 other sources"
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
 def test_what_is_wrong_and_what_do_i_do(show, mixture):
@@ -312,11 +308,8 @@ def test_users_text_stays_text(show, tmp_path):
 
 def test_the_page_stays_small_for_long_samples_on_many_ranks(show, tmp_path):
     long = [chat(user("Q"), assistant(f"{n}" + "'<&>\"\n" * 2000)) for n in range(200)]
-    paths = [
-        write_jsonl(tmp_path / f"{n}.jsonl", [record, *map(rollout, range(2, 32))]) for n, record in enumerate(long)
-    ]
-    packer.tokenize(paths, out=tmp_path / "packed", max_length=10**5)
-    packer.balance(tmp_path / "packed", dp=512, batch_size=2)
+    tokenized(tmp_path, long, max_length=10**5)
+    packer.balance(tmp_path / "packed", dp=100, batch_size=1)
     assert show(tmp_path / "packed").locator("details:has(.gap)").count() > 150
     assert (tmp_path / "report.html").stat().st_size < 5_000_000
 
