@@ -15,10 +15,11 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from difflib import get_close_matches
 from functools import partial, wraps
+from itertools import chain, islice
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import (
@@ -45,6 +46,14 @@ NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "
 PLACES = ("dir", "path", "out")
 
 
+@dataclass
+class InMemory:
+    """Records that a program gave in place of a path."""
+
+    records: Any
+    name: str = "<records>"
+
+
 @dataclass(frozen=True)
 class Kind:
     """What a value must be. An annotation gives the type, and Annotated[type, Kind(...)] the rest."""
@@ -57,6 +66,7 @@ class Kind:
     at_most: int | None = None
     below: int | None = None
     may_be_empty: bool = True
+    takes_records: bool = False  # in place of the paths that hold them
     type: Any = None
     parts: tuple = ()  # the annotation of a list's items, or those of a dict's keys and values
 
@@ -257,9 +267,8 @@ class UnknownKey(Fault):
 
 def checked(label: str, value: Any, annotation: Any) -> Any:
     """An argument from Python or the shell as `plain` gives it, or a UsageError that calls it by this label."""
-    value = _as_json(value)
     # None, 0 and 1 will do for a flag. Text will not, since "false" would count as true.
-    if kinds_of(annotation)[0].type is bool and (value is None or isinstance(value, int)):
+    if kinds_of(annotation)[0].type is bool and isinstance(value := _as_json(value), int | None):
         return bool(value)
     try:
         return plain(value, annotation)
@@ -272,7 +281,10 @@ def plain(value: Any, annotation: Any, keys: Keys = ()) -> Any:
     """The value as the annotation wants it, or a Fault."""
     if annotation is Any:
         return value
-    value, kinds = _as_json(value), kinds_of(annotation)
+    kinds = kinds_of(annotation)
+    if kinds[0].takes_records and isinstance(value := _records_or_paths(value), InMemory):
+        return [value]
+    value = _as_json(value)
     kind = next((kind for kind in kinds if kind.takes(value)), None)
     if kind is None:
         needs_quotes = kinds[0].type is str and not kinds[0].choices and isinstance(value, int | float)
@@ -314,13 +326,25 @@ def _table(table: dict[str, Any], group: type[Options], keys: Keys) -> Options:
     options, given = options_of(group), {}
     for key, value in table.items():
         if key not in options:
-            way_out = _nearest(key, options) or f"The keys are {', '.join(options)}."
-            raise UnknownKey((*keys, key), "is not a key that packer knows here.", way_out)
+            way_out = _nearest(str(key), options) or f"The keys are {', '.join(options)}."
+            raise UnknownKey((*keys, str(key)), "is not a key that packer knows here.", way_out)
         given[key] = plain(value, options[key].annotation, (*keys, key))
     for key, option in options.items():
         if option.default is REQUIRED and key not in given:
             raise Fault(keys, f"has no `{key}`.", f"Add it. {option.help}")
     return group._of(given)
+
+
+def _records_or_paths(value: Any) -> Any:
+    if hasattr(value, "columns") or hasattr(value, "column_names"):  # a table, even an empty one
+        if isinstance(value, Mapping):
+            raise UsageError("the data set has several splits.", 'Give one, such as `data["train"]`.')
+        return InMemory(value)
+    if isinstance(value, str | bytes | Mapping | Set) or not isinstance(value, Iterable):
+        return value
+    items = iter(value)
+    first = list(islice(items, 1))
+    return InMemory(chain(first, items)) if first and isinstance(first[0], Mapping) else [*first, *items]
 
 
 def _as_json(value: Any) -> Any:

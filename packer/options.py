@@ -6,6 +6,7 @@ so it imports nothing heavy.
 
 import datetime
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -37,6 +38,7 @@ DEFAULT_FOLDER = "packed"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_BATCH_SIZE = 8
+MAX_REPEAT = 1000
 MAX_WEIGHT = 1_000_000  # weights multiply, and their product must fit a float32
 # The default limits of `packer check`. The spread's is a share of the mean rank's total.
 MAX_IDLE_PERCENT = 5
@@ -75,6 +77,12 @@ def _line(line: int | str) -> int | str:
 
 def _each_once(names: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
+
+
+def _budget(text: str) -> int:
+    if not (given := re.fullmatch(r"([\d_.]+) ?([kMB])", text)):
+        raise ValueError
+    return max(1, round(float(given[1]) * {"k": 1e3, "M": 1e6, "B": 1e9}[given[2]]))
 
 
 def _kept_fields(names: list[str]) -> list[str]:
@@ -120,6 +128,7 @@ Name = Annotated[str, Kind(check=_utf8, may_be_empty=False)]
 LocalPath = Annotated[Path, Kind("a path", lambda path: Path(_local(path)), may_be_empty=False)]
 Place = Annotated[str, Kind("a path or a URL", lambda name: name if is_url(name) else _local(name), may_be_empty=False)]
 Inputs = Annotated[list[Place], Kind(may_be_empty=False)]
+Data = Annotated[list[Place], Kind(may_be_empty=False, takes_records=True)]
 # It stays text, since a Path would turn "./model" into the name of a model on the hub.
 ModelName = Annotated[str, Kind("a path, or a name on the hub", _local, may_be_empty=False)]
 Day = Annotated[str, Kind("a date, as YYYY-MM-DD", lambda day: datetime.date.fromisoformat(day).isoformat())]
@@ -391,7 +400,7 @@ class Tokenize(Settings, OnCluster, Trusting):
     Example: packer tokenize data.jsonl --tokenizer Qwen/Qwen3-0.6B --max-length 4096
     """
 
-    data: Inputs = argument(
+    data: Data = argument(
         REQUIRED, "DATA", "Files, folders, globs, URLs, data sets on the hub, or - for standard input."
     )
     out: LocalPath = option(Path(DEFAULT_FOLDER), "DIR", "The output folder.")
@@ -503,7 +512,7 @@ class Build(OnCluster, Trusting):
     Example: packer build recipe.yaml --out packed
     """
 
-    recipe: LocalPath = argument(REQUIRED, "RECIPE", "A YAML file, as `packer init` writes one.")
+    recipe: LocalPath | dict[Any, Any] = argument(REQUIRED, "RECIPE", "A YAML file, as `packer init` writes one.")
     out: Place = option(DEFAULT_FOLDER, "DIR|URL", "The folder for train/ and validation/.")
     progress: Progress | None = option(
         None, None, "Called with what is being done, and the share of it that is done if known.", flags=""
@@ -513,16 +522,24 @@ class Build(OnCluster, Trusting):
 # The keys of a recipe.
 
 HeldOut = Annotated[float, Kind(at_least=0, below=1)]
+Share = Annotated[float, Kind(at_least=0)]
+Budget = Annotated[float, Kind(at_least=1)] | Annotated[str, Kind("a number with k, M or B, such as 200M", _budget)]
 PATH_HELP = "A file, folder, glob, URL or data set on the hub. A path is relative to the recipe."
 
 
+class Bounds(Options):
+    min: float | None = option(None, None, "The least value that passes.")
+    max: float | None = option(None, None, "The greatest value that passes.")
+
+
 class SourceKeys(SourceSettings):
-    path: Inputs = option(REQUIRED, None, PATH_HELP)
-    share: Annotated[float, Kind(above=0)] | None = option(
-        None, None, "Its part of the trained tokens. If one source has it, all must."
+    path: Data = option(REQUIRED, None, PATH_HELP)
+    where: dict[Name, Bounds | list[str | bool | int | float]] = option(
+        {}, None, "Use only the records in which each of these fields has this value, one of these, or one in bounds."
     )
-    repeat: Annotated[float, Kind(above=0, at_most=1000)] = option(
-        1, None, "How often its samples appear; with shares, at most."
+    share: Share | None = option(None, None, "Its part of the trained tokens. If one source has it, all must.")
+    repeat: Annotated[float, Kind(above=0, at_most=MAX_REPEAT)] = option(
+        1, None, "How often its samples appear; with shares or a budget, at most."
     )
     limit: Count | None = option(None, None, "Train on at most this many of its records, picked by the seed.")
     weight: Annotated[float, Kind(above=0, at_most=MAX_WEIGHT)] = option(
@@ -543,11 +560,22 @@ class BalanceKeys(Planning):
     dp: Count = option(1, None, "The number of data-parallel ranks.")
 
 
+class PhaseKeys(Options):
+    tokens: Budget = option(REQUIRED, None, "Its trained tokens, as a number or with k, M or B.")
+    shares: dict[str, Share] | None = option(
+        None, None, "By source, in place of their own. A source that is not named has no part in the phase."
+    )
+
+
 class RecipeKeys(Settings):
     tokenizer: ModelName = option(REQUIRED, None, "A model on the hub, or a folder.")
     seed: Index = option(0, None, "Decides what limit, repeat and the shares pick, and the shuffle of `balance`.")
     sources: Annotated[dict[str, Place | SourceKeys], Kind(may_be_empty=False)] = option(
         REQUIRED, None, "The inputs, by name. Of duplicates, the first in this order stays."
+    )
+    tokens: Budget | None = option(None, None, "The trained tokens of the run, as a number or with k, M or B.")
+    phases: Annotated[list[PhaseKeys], Kind(may_be_empty=False)] | None = option(
+        None, None, "In place of `tokens`: parts of the run, one after the other, each with its own shares."
     )
     drop: WarningNames = option([], None, "Drop the records whose samples have this warning.")
     decontaminate: list[Place | DecontaminateKeys] = option(

@@ -96,6 +96,8 @@ def print_build(result: dict[str, Any]) -> None:
     print_table([HEADINGS, *(_row(name, figures) for name, figures in sources.items())])
     for name, figures in sources.items():
         _print_losses(name, figures, out)
+    if result["phases"][0]["budget"] or result["train"]["resumed"]:
+        _print_phases(result["phases"])
     if name := result["limited_by"]:
         say(f"{name} limits the size of the mixture. Give it more data or a higher repeat to make the mixture larger.")
     if any(figures["dropped"] for figures in sources.values()):
@@ -110,6 +112,15 @@ def print_build(result: dict[str, Any]) -> None:
         say(f"{out}/validation")
         print_table(row for row in plan_rows(result["validation"]) if row[0] in ("samples", "dropped"))
     print_model_needs(result["model_needs"])
+
+
+def _print_phases(phases: list[dict[str, Any]]) -> None:
+    rows: list[tuple] = [("phase", "from step", "trained tokens", *phases[0]["shares"])]
+    for number, phase in enumerate(phases, 1):
+        if phase["trained_tokens"]:
+            shares = (f"{share:.1%}" for share in phase["shares"].values())
+            rows.append((number, phase["first_step"], phase["trained_tokens"], *shares))
+    print_table(rows)
 
 
 def _print_losses(name: str, figures: dict[str, Any], out: str) -> None:

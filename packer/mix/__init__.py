@@ -16,12 +16,15 @@ from packer.mix.measure import measure
 from packer.mix.parts import balance_part, check_train, is_unchanged, output_fingerprint, publish, require_free
 from packer.mix.recipe import Recipe
 from packer.mix.records import Records
-from packer.mix.sources import Found, Progress, Run, cache_key, find, map_texts, shared_job, tokenize_source
+from packer.mix.resume import begun_in, past_of, trained_before_change
+from packer.mix.sources import Found, Progress, Run, cache_key, find, shared_job, tokenize_source
 from packer.mix.summary import by_source, result_of
-from packer.mix.write import manifest_body, write_part
+from packer.mix.write import made_from, manifest_body, trained_already, write_part
 from packer.model import Json
+from packer.store.builds import map_texts
 from packer.store.manifest import PARTS, fingerprint
 from packer.store.staging import staging
+from packer.store.tokens import TokensFolder
 from packer.store.upload import uploading
 from packer.tokenizing.job import Job
 from packer.urls import is_url, shown
@@ -64,7 +67,7 @@ def _build_if_changed(run: Run, trust_remote_code: bool) -> Json:
     # All the input is found first, so that a wrong name is reported before any work.
     require_free(stage.root, PARTS if recipe.validation else PARTS[:1], recipe)
     found = {
-        source.name: find(run, ("sources", source.name, "path"), source.paths, source.settings)
+        source.name: find(run, ("sources", source.name, "path"), source.keys.path, source.settings)
         for source in recipe.sources
     }
     test_sets = [find_test_set(run, number) for number in range(len(recipe.test_sets))]
@@ -91,21 +94,30 @@ def _build_if_changed(run: Run, trust_remote_code: bool) -> Json:
 
 def _stages(run: Run, job: Job, found: dict[str, Found], test_sets: list[Found]) -> Json:
     recipe = run.recipe
+    past = past_of(recipe, run.stage.root / "train")
     questions = read_questions(recipe, test_sets)
     sources = [tokenize_source(run, job, name, its) for name, its in found.items()]
     measured = [path for source in sources for path in measure(run, job, source, questions)]
 
     run.progress("mixing", None)
-    fates = Fates(recipe, Records(run, job, sources, measured), questions.places)
+    origin = made_from(recipe, sources, test_sets)
+    begun = begun_in(past, recipe, sources, origin) if past else None
+    fates = Fates(run, Records(run, job, sources, measured), questions.places, begun)
+    fates.filter()
     fates.drop()
     fates.decontaminate()
     fates.hold_out()
     fates.mix()
 
     figures = by_source(fates)
-    body = manifest_body(recipe, job, sources, test_sets, figures)
+    body = manifest_body(job, sources, figures) | origin
     serving = write_part(run, job, "train", fates, body)
-    plans = {"train": balance_part(run, "train")}
+    if past and (
+        fates.targets or TokensFolder(run.stage.new / "train").fingerprint != past.shards.manifest["tokens_fingerprint"]
+    ):
+        trained_before_change(past, recipe)
+        past.remix(trained_already(fates))
+    plans = {"train": balance_part(run, "train", past=past)}
     if fates.held_out.any():
         write_part(run, job, "validation", fates, body)
         plans["validation"] = balance_part(run, "validation", plans["train"])

@@ -1,19 +1,17 @@
-"""What becomes of each record: drop, decontaminate, hold out and mix.
+"""What becomes of each record: filter, drop, decontaminate, hold out and mix."""
 
-The mixture is worked out in whole numbers and fractions, so every machine picks the same.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain
 
 import numpy as np
 
-from packer.arrays import places_in
 from packer.errors import PackerError, record_at
-from packer.mix.recipe import Recipe
 from packer.mix.records import Records
-from packer.mix.split import scrambled
+from packer.mix.resume import Begun
+from packer.mix.sources import Run
+from packer.mix.supply import Supply, largest_mixture, seeded_order
+from packer.mix.where import passing
 from packer.model import Json
 from packer.warning_table import COMPARING, WARNINGS
 
@@ -23,25 +21,38 @@ DETAILS = {
     "near_duplicate": "it shares most of its text with {}.",
     "contaminated": "it holds the test question of {}.",
     "incomplete_group": "another record of its group was rejected, dropped or missing.",
+    "where": "the source's `where` left it out.",
     "limit": "the source's `limit` left it out.",
     "share": "the source has more than its `share` needs.",
     "repeat": "the source's `repeat` is under 1, and left it out.",
 }
 REASONS = ("", *DETAILS)
-MOST_TOP_UPS = 100
+BUDGET_PERCENT = 1  # how far a budget may be off
 
 
 class Fates:
     """Each array has an entry for each record. A stage takes its records from those that the earlier ones left."""
 
-    def __init__(self, recipe: Recipe, records: Records, questions: list[Json]) -> None:
-        self._recipe, self.records, self._questions = recipe, records, questions
+    def __init__(self, run: Run, records: Records, questions: list[Json], begun: Begun | None) -> None:
+        self._run, self._recipe, self.records, self._questions = run, run.recipe, records, questions
+        self.begun = begun or Begun(np.zeros(len(records.owner), np.int16), None)
+        self._must_stay = records.greatest(self.begun.must_stay)
         self._reasons = np.zeros(len(records), np.int8)  # why it is in neither part, as an index of REASONS
         self._matched = np.full(len(records), -1)  # a record, or a test question
         self.held_out = self.never_held_out = np.zeros(len(records), bool)
         self.times = np.zeros(len(records), np.int64)  # how often it appears in the training part
+        # For each phase and each sample, how often it has appeared by the end of the phase.
+        self.ends = np.zeros((len(run.recipe.phases), len(records.owner)), np.int16)
+        self.targets: list[list[int]] = []  # none, if a run in progress keeps its picks
         self.limited_by: str | None = None
         self.repeats: list[float] = []  # for each source, how often the items that were left to it appear
+
+    def filter(self) -> None:
+        records, passes = self.records, np.ones(len(self.records), bool)
+        for ingredient, source, its in zip(self._recipe.sources, records.sources, records.by_source, strict=True):
+            if where := ingredient.keys.where:
+                passes[its] = np.isin(records.hashes[its], passing(self._run, source, where))
+        self._take(~passes, "where")
 
     def drop(self) -> None:
         """Flaws go first, so that a flawed record does not take its sound near duplicate with it."""
@@ -53,7 +64,10 @@ class Fates:
             self._drop_incomplete()
         for warning in COMPARING:
             if warning in listed:
-                earlier = self.records.earlier(warning, self._left())
+                earlier = self.records.earlier(warning, self._left() | self._must_stay)
+                # A record that the run has trained counts as the first, or it would come again as its twin.
+                trained = np.flatnonzero(self._must_stay & (earlier >= 0))
+                earlier[earlier[trained]], earlier[trained] = trained, -1
                 self._take(earlier >= 0, warning, earlier)
 
     def decontaminate(self) -> None:
@@ -62,27 +76,34 @@ class Fates:
     def hold_out(self) -> None:
         """The families are those of all records, so that `drop` and `decontaminate` do not move the split."""
         if self._recipe.validation:
-            self.held_out, self.never_held_out = self._left() & self.records.split()
+            self.held_out, self.never_held_out = self._left() & self.records.split(self._must_stay)
 
     def mix(self) -> None:
-        """Apply each source's `limit`, then its `repeat`, then the shares."""
-        sources, item = self._recipe.sources, self.records.item
-        orders = [self._shuffled(number, source.limit) for number, source in enumerate(sources)]
-        times = np.zeros(len(self.records.heads), np.int64)  # for each item
-        for source, order in zip(sources, orders, strict=True):
-            times[order] = repeated(len(order), source.repeat)
-        self._take(times[item] == 0, "repeat")
-        if shares := [source.share for source in sources if source.share]:
-            self._cut_to_shares(times, orders, shares)
-            self._take(times[item] == 0, "share")
-        self.times = times[item]
-        self.repeats = [int(times[order].sum()) / max(len(order), 1) for order in orders]
-        if not times.any():
-            raise PackerError(
-                f"no record is left to train on{self._what_took(slice(None))}.",
-                "Change the setting that removes them: `drop`, `decontaminate`, `validation`, "
-                "or a source's `repeat` or `limit`.",
-            )
+        """Apply each source's `limit`, then its `repeat`, then the shares and the budgets."""
+        records, sources = self.records, self._recipe.sources
+        orders = [self._shuffled(number, source.keys.limit) for number, source in enumerate(sources)]
+        supplies = [self._supply(order, source.repeat) for order, source in zip(orders, sources, strict=True)]
+
+        def by_item(by_source: list[np.ndarray]) -> np.ndarray:
+            values = np.zeros(len(records.heads), np.int16)
+            values[np.concatenate(orders)] = np.concatenate(by_source)
+            return values
+
+        self._take(by_item([supply.most for supply in supplies])[records.item] == 0, "repeat")
+        if self.begun.picked is not None:
+            self.ends = self.begun.picked
+        else:
+            self.targets = self._targets(supplies)
+            for ends, targets in zip(self.ends, self.targets, strict=True):
+                for supply, target in zip(supplies, targets, strict=True):
+                    supply.take(target)
+                ends[:] = by_item([supply.times for supply in supplies])[records.owner]
+            self.ends[-1] = np.maximum(self.ends[-1], self.begun.done)
+            self._require_something_to_train()
+        self.times = records.greatest(self.ends[-1])
+        self._take(self.times == 0, "share")
+        self._reasons[self.times > 0] = 0  # the run may have trained it before the recipe changed
+        self.repeats = [int(self.times[records.heads[order]].sum()) / max(len(order), 1) for order in orders]
 
     def entries(self) -> Iterator[Json]:
         """The lines of rejected.jsonl: of each source, the records that gave no sample, and then those taken here."""
@@ -129,19 +150,68 @@ class Fates:
         self._take(np.isin(records.item, order[~is_within]), "limit")
         return order[is_within]
 
-    def _cut_to_shares(self, times: np.ndarray, orders: list[np.ndarray], shares: list[Fraction]) -> None:
-        trained = self.records.item_sums(self.records.trained)
-        totals = [int(times[order] @ trained[order]) for order in orders]
-        targets, limiting = largest_mixture(totals, shares)
+    def _supply(self, order: np.ndarray, repeat: Fraction) -> Supply:
+        records, places = self.records, np.full(len(self.records.heads), -1)
+        places[order] = np.arange(len(order))
+        its = np.flatnonzero(places[records.owner] >= 0)
+        return Supply(len(order), repeat, places[records.owner[its]], records.trained[its], self.begun.done[its])
+
+    def _targets(self, supplies: list[Supply]) -> list[list[int]]:
+        """For each phase, the trained tokens that each source is still to give."""
+        most, spent = [supply.tokens for supply in supplies], int(self.begun.done @ self.records.trained)
+        by_phase = []
+        for tokens, shares in self._recipe.phases:
+            if tokens is None:
+                return [self._largest(most, shares) if shares else most]
+            left, spent = tokens - spent, max(spent - tokens, 0)
+            if 100 * left <= BUDGET_PERCENT * tokens:  # the run has finished this phase
+                left = 0
+            parts = shares or list(map(Fraction, most))
+            by_phase.append([int(left * part / (sum(parts) or 1)) for part in parts])
+        self._require_enough(supplies, [sum(targets) for targets in zip(*by_phase, strict=True)])
+        return by_phase
+
+    def _largest(self, most: list[int], shares: list[Fraction]) -> list[int]:
+        targets, limiting = largest_mixture(most, shares)
         self.limited_by = self._recipe.sources[limiting].name
-        if not totals[limiting]:
-            raise self._recipe.fault(
-                ("sources", self.limited_by),
-                f"has no record left for its share{self._what_took(self.records.by_source[limiting])}.",
-                "Remove the source, or change what takes its records.",
-            )
-        for order, target in zip(orders, targets, strict=True):
-            times[order] = cut_down(times[order], trained[order], target)
+        if not most[limiting]:
+            raise self._used_up(limiting)
+        return targets
+
+    def _used_up(self, source: int) -> PackerError:
+        its = self.records.by_source[source]
+        return self._recipe.fault(
+            ("sources", self._recipe.sources[source].name),
+            f"has no record left for its share{self._what_took(its)}.",
+            "Raise its `repeat`, or give it `share: 0`."
+            if self._must_stay[its].any()
+            else "Remove the source, or change what takes its records.",
+        )
+
+    def _require_enough(self, supplies: list[Supply], needs: list[int]) -> None:
+        short, repeats = [], []
+        for number, (source, supply, need) in enumerate(zip(self._recipe.sources, supplies, needs, strict=True)):
+            if need and not len(supply.times):
+                raise self._used_up(number)
+            if need > supply.tokens:
+                repeat = supply.repeat_for(need)
+                short.append((source.name, f"is to give {need:,} trained tokens, and has {supply.tokens:,}."))
+                repeats.append(f"{source.name} `repeat: {repeat:g}`" if repeat else f"{source.name} more data")
+        if short:
+            name, cause = short[0]
+            raise self._recipe.fault(("sources", name), cause, f"Give {' and '.join(repeats)}, or lower `tokens`.")
+
+    def _require_something_to_train(self) -> None:
+        if (self.ends[-1] > self.begun.done).any():
+            return
+        if self.begun.done.any():
+            cause = "leaves nothing to plan, since the run has trained all that the recipe gives."
+            raise self._recipe.fault(("balance", "from_step"), cause, "Raise `tokens` or a source's `repeat`.")
+        raise PackerError(
+            f"no record is left to train on{self._what_took(slice(None))}.",
+            "Change the setting that removes them: `drop`, `decontaminate`, `validation`, `tokens`, "
+            "or a source's `where`, `repeat` or `limit`.",
+        )
 
     def _entry(self, record: int) -> Json:
         reason, matched = REASONS[self._reasons.item(record)], self._matched.item(record)
@@ -153,45 +223,5 @@ class Fates:
 
     def _what_took(self, which: slice) -> str:
         counts = self.counts(which) | {"held out": int(self.held_out[which].sum())}
-        return f" ({', '.join(f'{count:,} {reason}' for reason, count in counts.items() if count)})"
-
-
-def seeded_order(hashes: np.ndarray, seed: int) -> np.ndarray:
-    """A shuffle by content, so that an item which is added leaves the others in their order."""
-    if not len(hashes):
-        return np.zeros(0, np.int64)
-    earlier_twins = places_in(np.unique(hashes, return_inverse=True)[1])  # or twins would be picked together
-    return np.argsort(scrambled(hashes + earlier_twins.astype(np.uint64), f"order {seed}"), kind="stable")
-
-
-def repeated(count: int, repeat: Fraction) -> np.ndarray:
-    """How often each of `count` shuffled items appears. With a fraction, the first ones appear once more."""
-    times = np.full(count, int(repeat))
-    times[: int(count * (repeat % 1) + Fraction(1, 2))] += 1
-    return times
-
-
-def largest_mixture(most: Sequence[int], shares: Sequence[Fraction]) -> tuple[list[int], int]:
-    """Each source's tokens, if it can give at most `most`, and the source that limits the mixture."""
-    limiting = min(range(len(shares)), key=lambda index: most[index] / shares[index])
-    return [int(most[limiting] * share / shares[limiting]) for share in shares], limiting
-
-
-def cut_down(times: np.ndarray, tokens: np.ndarray, target: int) -> np.ndarray:
-    """Lower the `times` of shuffled items until their tokens are at most `target`, and as near to it as is easy.
-
-    No item appears twice more than another.
-    """
-    rounds, room = divmod(target, int(tokens.sum()))
-    result = np.full(len(times), rounds)
-    waiting = np.flatnonzero(times > rounds)
-    # Take items until one does not fit, then go on with those that still do.
-    for _ in range(MOST_TOP_UPS):
-        waiting = waiting[tokens[waiting] <= room]
-        if not len(waiting):
-            break
-        taken = waiting[tokens[waiting].cumsum() <= room]
-        result[taken] += 1
-        room -= int(tokens[taken].sum())
-        waiting = waiting[len(taken) :]
-    return result
+        listed = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+        return listed and f" ({listed})"

@@ -74,13 +74,13 @@ def _measure_file(task: _Task) -> Json:
         **clauses._asdict(),
         # For each sample.
         **{name: getattr(features, name) for name in ("exact", "signatures", "bands")},
+        "tokens": sizes_of(batch.column("input_ids")).astype(np.int64),
+        "trained": trained_counts(batch).astype(np.int64),
         # For each record.
         "name": view(names.indices)[firsts],
         "line": view(batch.column("line"))[firsts],
         "record_hash": view(batch.column("record_hash"))[firsts],
         "samples": np.diff(firsts, append=len(batch)),
-        "tokens": np.add.reduceat(sizes_of(batch.column("input_ids")), firsts, dtype=np.int64),
-        "trained": np.add.reduceat(trained_counts(batch), firsts, dtype=np.int64),
         "has_roles": sums_of(flat(roles) == Role.unknown, sizes_of(roles))[firsts] == 0,
         "warnings": np.logical_or.reduceat(features.warnings, firsts),
         "test_question": np.maximum.reduceat(held, firsts),

@@ -12,9 +12,11 @@ from packer.mix.choose import Fates
 from packer.mix.recipe import Recipe
 from packer.mix.sources import Run
 from packer.model import AS_GIVEN, Json
+from packer.options import Balance
 from packer.plan.advice import WILL_FAIL
-from packer.plan.balance import balance
-from packer.store.disk import link_or_copy, require_no_link
+from packer.plan.balance import balance_folder
+from packer.plan.resume import Past
+from packer.store.disk import require_no_link
 from packer.store.manifest import MANIFEST, PARTS, fingerprint, foreign_files, in_the_way, read_manifest, verify
 from packer.store.staging import OUTPUTS, Stage, staging
 from packer.store.tokens import REJECTED, TokensFolder
@@ -54,7 +56,7 @@ def _first_step(shards: Path) -> int | None:
     return None
 
 
-def balance_part(run: Run, part: str, train: Json | None = None) -> Json:
+def balance_part(run: Run, part: str, train: Json | None = None, past: Past | None = None) -> Json:
     """Returns the figures of the plan.
 
     The validation part follows `train`, the plan of the training part. If it is too small for those ranks, it is
@@ -66,15 +68,13 @@ def balance_part(run: Run, part: str, train: Json | None = None) -> Json:
     flags = train["settings"] | {"epochs": None, "from_step": None} if train else recipe.balance
 
     def planned(**changes: Any) -> Json:
-        figures = balance(folder, **flags | changes, workers=pool.count, ray=pool.ray)
+        figures = balance_folder(Balance.checked(dir=folder, **flags | changes, workers=pool.count, ray=pool.ray), past)
         # The check says so itself, and only of the training part.
         figures["warnings"] = [text for text in figures["warnings"] if not text.startswith(WILL_FAIL)]
         del figures["out"]
         return figures
 
     with recipe.at("balance"):
-        if flags.get("from_step") is not None:
-            _bring_shards(published, folder)
         try:
             return planned()
         except PackerError as error:
@@ -88,25 +88,6 @@ def balance_part(run: Run, part: str, train: Json | None = None) -> Json:
                 f"{error.args[0]} Raise `validation` to get a shard for each rank."
             )
             return figures
-
-
-def _bring_shards(published: Path, folder: Path) -> None:
-    """`balance --from-step` reads the shards beside the tokens, and then replaces them."""
-    if not (published / "shards" / MANIFEST).exists():
-        raise PackerError(
-            "`from_step` needs the shards that the run trained on, and --out has none.",
-            "Name the folder of that run's build. If it is in a bucket, build on a local copy and upload that.",
-        )
-    manifest = read_manifest(published / "shards")
-    if manifest["tokens_fingerprint"] != TokensFolder(folder).fingerprint:
-        raise PackerError(
-            "`from_step` needs the samples that the run trained on, and the recipe now gives others.",
-            "Build with the run's own recipe and data. Keep its `group_by` and `drop_incomplete` too, since they "
-            "decide which records are picked. To start a new run, take out `from_step` and write elsewhere.",
-        )
-    (folder / "shards").mkdir()
-    for name in (MANIFEST, *(file["name"] for file in manifest["files"])):
-        link_or_copy(published / "shards" / name, folder / "shards" / name)
 
 
 def check_train(run: Run, fates: Fates) -> list[Json]:

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from packer.arguments import Fault, Keys, UnknownKey, options_of, plain
+from packer.arguments import Fault, InMemory, Keys, Options, UnknownKey, options_of, plain
 from packer.errors import PackerError, UsageError
-from packer.mix.wording import error_in_keys, in_keys
 from packer.model import Json
 from packer.options import BalanceKeys, Build, Gates, HeldOutKeys, Planning, RecipeKeys, Settings, SourceKeys
+from packer.wording import error_in_keys, in_keys
 
 ON_THE_HUB = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 MOST_VALUES = 100_000  # aliases can make a small file endless
@@ -31,37 +31,32 @@ class Ingredient:
     settings: Settings  # its own, over the recipe's
 
     @property
-    def share(self) -> Fraction | None:
-        """Exact, so that no rounding decides what is picked."""
-        return None if self.keys.share is None else Fraction(str(self.keys.share))
-
-    @property
     def repeat(self) -> Fraction:
         return Fraction(str(self.keys.repeat))
 
-    @property
-    def paths(self) -> list[str]:
-        return self.keys.path
 
-    @property
-    def limit(self) -> int | None:
-        return self.keys.limit
+class Phase(NamedTuple):
+    tokens: int | None  # None stands for as many as there are
+    shares: list[Fraction] | None  # of each source. Exact, so that no rounding decides what is picked.
 
 
 class Recipe:
     """`keys` has every key, checked and with its default. The other attributes say what some of them come to."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.own_texts = {str(path)}  # the user's, which a message may hold
-        self._lines: dict[Keys, int] = {(): 1}
-        self.document: Json = self._read()
+    def __init__(self, given: Path | Json) -> None:
+        self.path = Path("<recipe>") if isinstance(given, dict) else given
+        self.own_texts = {str(self.path)}  # the user's, which a message may hold
+        self._lines: dict[Keys, int] = {}
+        self.document: Json = _with_paths(given) if isinstance(given, dict) else self._read()
         with self.errors_in_keys():
             self.keys = keys = self._checked()
             self.settings = self._settings({}, ())
             self.sources = [self._ingredient(name, entry) for name, entry in keys.sources.items()]
             balance = keys.balance or BalanceKeys.checked()
             self._require_agreement(balance)
+            self.phases = self._phases()
+        if isinstance(given, dict):
+            self.document = self._as_written(keys)
         self.seed, self.drop, self.group_by = keys.seed, keys.drop, balance.group_by
         held_out = keys.validation if isinstance(keys.validation, HeldOutKeys) else HeldOutKeys(share=keys.validation)
         self.validation, self.validation_seed = Fraction(str(held_out.share)), held_out.seed
@@ -124,7 +119,39 @@ class Recipe:
 
     def _ingredient(self, name: str, entry: str | SourceKeys) -> Ingredient:
         keys = SourceKeys.checked(path=entry) if isinstance(entry, str) else entry
+        if isinstance(keys.path[0], InMemory):
+            keys.path[0].name = f"<{name}>"
         return Ingredient(name, keys, self._settings(keys.part(Settings).given, ("sources", name)))
+
+    def _phases(self) -> list[Phase]:
+        keys, own = self.keys, {its.name: its.keys.share for its in self.sources if its.keys.share is not None}
+        if not keys.phases:
+            return [Phase(int(keys.tokens) if keys.tokens else None, self._shares(own, ("sources",)))]
+        return [
+            Phase(int(phase.tokens), self._shares(phase.shares or own, ("phases", index, "shares")))
+            for index, phase in enumerate(keys.phases)
+        ]
+
+    def _shares(self, shares: dict[str, float], keys: Keys) -> list[Fraction] | None:
+        names = list(self.keys.sources)
+        for name in shares:
+            if name not in names:
+                raise self.fault((*keys, name), "is not a source.", f"The sources are {', '.join(names)}.")
+        if shares and not any(shares.values()):
+            raise self.fault(keys, "has no share above 0.", "Give one to a source.")
+        return [Fraction(str(shares.get(name, 0))) for name in names] if shares else None
+
+    def _as_written(self, value: Any) -> Any:
+        """Checked keys as plain JSON, which a dict from a program need not be."""
+        if isinstance(value, Options):
+            value = value.given
+        if isinstance(value, dict):
+            return {key: self._as_written(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._as_written(item) for item in value]
+        if isinstance(value, str):
+            self.own_texts.add(value)
+        return value.name if isinstance(value, InMemory) else value
 
     def _require_agreement(self, balance: Planning) -> None:
         """What the schema cannot say, since it takes two keys."""
@@ -132,21 +159,27 @@ class Recipe:
             raise self.fault(("balance", "drop_incomplete"), "drops groups, so it needs `group_by`.")
         with self.at("balance"):
             balance.require_agreement()
-        with_share = [source.name for source in self.sources if source.share]
+        if self.keys.tokens and self.keys.phases:
+            raise self.fault(("tokens",), "does not go with `phases`, which have their own.", "Leave it out.")
+        if (self.keys.tokens or self.keys.phases) and balance.epochs > 1:
+            way_out = "Leave it out, and give the sources a `repeat`."
+            raise self.fault(("balance", "epochs"), "would train more than the recipe's `tokens`.", way_out)
+        with_share = [source.name for source in self.sources if source.keys.share is not None]
         for source in self.sources:
             keys = ("sources", source.name)
-            if with_share and not source.share:
+            if with_share and source.keys.share is None:
                 raise self.fault(keys, f"has no `share`, but {with_share[0]} has.", "Give one to all sources, or none.")
             if (field := balance.group_by) and field not in source.settings.keep:
                 cause = f"does not keep `{field}`, which `balance.group_by` names."
                 raise self.fault(keys, cause, f"Add `keep: [{field}]` to it.")
 
     def _place(self, keys: Keys) -> str:
-        while keys not in self._lines:
+        while keys and keys not in self._lines:
             keys = keys[:-1]
-        return f"{self.path}:{self._lines[keys]}"
+        return f"{self.path}:{self._lines[keys]}" if self._lines else str(self.path)
 
     def _read(self) -> Any:
+        self._lines[()] = 1
         try:
             loader = _Loader(self.path.read_text("utf-8-sig"))
             node = loader.get_single_node()
@@ -200,6 +233,14 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+(\.\d*)?[eE][-+]?\d+$"), list("0123456789"))
+
+
+def _with_paths(document: Json) -> Json:
+    """In a dict, a source may be its records alone."""
+    if not isinstance(sources := document.get("sources"), dict):
+        return document
+    entries = {str(name): its if type(its) is dict else {"path": its} for name, its in sources.items()}
+    return document | {"sources": entries}
 
 
 def _place_of(key: str | int) -> str | None:

@@ -40,14 +40,15 @@ class Records:
         self._vocabulary = last_vocabulary(job.tokenizer_folder, job.tokenizer_fingerprint)
         files = list(map(_load, measured))
         self._columns = columns = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
-        self.samples, self.tokens, self.trained = columns["samples"], columns["tokens"], columns["trained"]
+        self.samples = columns["samples"]
+        self.tokens, self.trained = columns["tokens"], columns["trained"]  # of each sample
         self.hashes, self.test_questions = columns["record_hash"], columns["test_question"]
 
         self._files = [source.path / file["name"] for source in sources for file in source.files]
         self._starts = offsets_of([file["samples"] for source in sources for file in source.files])
-        source_ends = np.cumsum([source.summary["samples"] for source in sources])
-        counts = np.diff(np.searchsorted(self.samples.cumsum(), source_ends, "right"), prepend=0)
-        self.by_source = slices_of(counts)
+        sizes = np.array([source.summary["samples"] for source in sources])
+        counts = np.diff(np.searchsorted(self.samples.cumsum(), sizes.cumsum(), "right"), prepend=0)
+        self.by_source, self.samples_by_source = slices_of(counts), slices_of(sizes)
         self.source = np.arange(len(sources)).repeat(counts)
 
         first_of_each = np.arange(len(self))
@@ -55,6 +56,7 @@ class Records:
             first_of_each = first_alike(mixed(columns["group"]) + self.source.astype(np.uint64))
         # Items are numbered in the order of their first records, which `heads` has.
         self.heads, self.item = np.unique(first_of_each, return_inverse=True)
+        self.owner = self.item.repeat(self.samples)  # the item of each sample
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -71,9 +73,13 @@ class Records:
         return self._columns["warnings"][:, OF_ONE_SAMPLE.index(warning)]
 
     def totals(self, times: np.ndarray, which: slice = slice(None)) -> dict[str, int]:
-        """Of these records, if record i appears `times[i]` times."""
-        sizes = {"samples": self.samples, "tokens": self.tokens, "trained_tokens": self.trained}
-        return {key: int(times[which] @ values[which]) for key, values in sizes.items()}
+        """Of these samples, if sample i appears `times[i]` times."""
+        tokens, trained = (int(times[which] @ sizes[which]) for sizes in (self.tokens, self.trained))
+        return {"samples": int(times[which].sum()), "tokens": tokens, "trained_tokens": trained}
+
+    def greatest(self, values: np.ndarray) -> np.ndarray:
+        """For each record, the greatest of the values of its samples."""
+        return np.maximum.reduceat(values, offsets_of(self.samples)[:-1])
 
     def with_their_groups(self, which: np.ndarray) -> np.ndarray:
         return (self.item_sums(which) > 0)[self.item]
@@ -85,7 +91,7 @@ class Records:
     @cached_property
     def item_hashes(self) -> np.ndarray:
         """For each item, a hash of the ids and masks of its samples, in their order."""
-        hashes, owners = np.zeros(len(self.heads), np.uint64), self.item.repeat(self.samples)
+        hashes, owners = np.zeros(len(self.heads), np.uint64), self.owner
         np.add.at(hashes, owners, mixed(self._columns["exact"] + places_in(owners).astype(np.uint64)))
         return hashes
 
@@ -116,15 +122,15 @@ class Records:
             found = self._cached(question, lambda: self._near_duplicates(among))
         return np.where(found >= 0, self.heads[found], -1)[self.item]
 
-    def split(self) -> np.ndarray:
+    def split(self, trained: np.ndarray) -> np.ndarray:
         """The two arrays of `held_out`."""
         share, seed = self._recipe.validation, self._recipe.validation_seed
 
         def compute() -> np.ndarray:
             asked, clauses = Asked(*map(self._large, Asked._fields)), Clauses(*map(self._large, Clauses._fields))
-            return np.stack(held_out(unwrapped(asked, clauses), self.item, self.source, share, seed))
+            return np.stack(held_out(unwrapped(asked, clauses), self.item, self.source, share, seed, trained))
 
-        return self._cached(["split", str(share), seed], compute)
+        return self._cached(["split", str(share), seed, xxhash.xxh3_128_hexdigest(trained.tobytes())], compute)
 
     def _cached(self, question: list, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """`question` names all that `compute` reads beside the records. A source's key covers packer's code too."""
@@ -133,7 +139,7 @@ class Records:
 
     def _near_duplicates(self, among: np.ndarray) -> np.ndarray:
         """For each item, the earlier one, or -1."""
-        owners = self.item.repeat(self.samples)
+        owners = self.owner
         stored = Stored(self._starts, lambda index: map_stream(self._files[index])[0], self._vocabulary)
         signatures, bands = self._large("signatures"), self._large("bands")
         samples = near_duplicates(signatures, bands, owners, among.repeat(self.samples), stored)

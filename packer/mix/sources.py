@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packer.arguments import Keys
+from packer.arguments import InMemory, Keys
 from packer.errors import PackerError, plural
 from packer.mix.cache import Cache
 from packer.mix.recipe import Recipe
@@ -17,6 +17,7 @@ from packer.options import Settings
 from packer.read.files import Download, Source, identity_of, plain_size
 from packer.read.sources import find_sources
 from packer.store.arrow import map_stream, write_stream
+from packer.store.builds import map_texts
 from packer.store.manifest import checksum, code_fingerprint, fingerprint, read_manifest
 from packer.store.staging import Stage, renamed_to
 from packer.store.tokens import REJECTED, times_weight
@@ -70,10 +71,11 @@ class Tokenized:
             yield from map(json.loads, file)
 
 
-def find(run: Run, keys: Keys, paths: list[str], settings: Settings) -> Found:
+def find(run: Run, keys: Keys, paths: Sequence[str | InMemory], settings: Settings) -> Found:
     recipe, scratch = run.recipe, run.stage.scratch / fingerprint(keys)
     scratch.mkdir()
-    places = [recipe.beside(path) for path in paths]
+    places = [recipe.beside(path) if isinstance(path, str) else path for path in paths]
+    paths = [path for path in paths if isinstance(path, str)]
     with recipe.at(*keys):
         files, warnings = find_sources(places, scratch, settings.split, settings.subset)
     named_in_full = tuple(path.partition("*")[0] for path in paths if path.startswith("/"))
@@ -146,14 +148,6 @@ def _weighed_file(folder: Path, file: Json, weight: float, scratch: Path) -> Jso
 def with_urls_shown(document: Any) -> Any:
     """A recipe with no credential left in it."""
     return map_texts(document, lambda text: shown(text) if is_url(text) else text)
-
-
-def map_texts(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _checksums_of(files: list[Source]) -> dict[str, str]:

@@ -75,11 +75,12 @@ class Questions(NamedTuple):
 
 
 def held_out(
-    asked: Asked, groups: np.ndarray, sources: np.ndarray, share: Fraction, seed: int
+    asked: Asked, groups: np.ndarray, sources: np.ndarray, share: Fraction, seed: int, trained: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each record: whether it is held out, and whether its family is too large for that.
 
     `asked` is by record, and has a hash for each. Records with the same number in `groups` are one family too.
+    The families of the records that are `trained` already are not held out.
     """
     questions = questions_of(asked, sources)
     families = families_of(questions, groups)
@@ -94,7 +95,7 @@ def held_out(
         is_drawn[its] = lots[its] < np.uint64(min(int(made_up * 2**64), 2**64 - 1))
     # Which record draws for a family must not depend on the lots, or large families would be drawn more often.
     heads = _least(families, openings)
-    return is_drawn[heads] & ~too_large, too_large
+    return is_drawn[heads] & ~too_large & ~np.isin(families, families[trained]), too_large
 
 
 def unwrapped(asked: Asked, clauses: Clauses) -> Asked:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from packer.mix.choose import Fates
+from packer.errors import plural
+from packer.mix.choose import BUDGET_PERCENT, Fates
 from packer.mix.recipe import Recipe
 from packer.mix.sources import Run
 from packer.model import Json
@@ -22,10 +23,10 @@ def by_source(fates: Fates) -> dict[str, Json]:
     What was cut or changed is counted as tokenize does, over all its records. The rest is of the training part.
     """
     records = fates.records
-    all_trained = int(fates.times @ records.trained)
+    all_trained = int(fates.ends[-1] @ records.trained)
     figures = {}
-    for source, its, repeat in zip(records.sources, records.by_source, fates.repeats, strict=True):
-        totals = records.totals(fates.times, its)
+    for number, (source, its) in enumerate(zip(records.sources, records.by_source, strict=True)):
+        totals = records.totals(fates.ends[-1], records.samples_by_source[number])
         figures[source.name] = {
             "records": source.summary["records"],
             "dropped": dict(Counter(source.summary["rejected_by_reason"]) + Counter(fates.counts(its))),
@@ -34,16 +35,32 @@ def by_source(fates: Fates) -> dict[str, Json]:
             **{key: source.summary[key] for key in ("shortened", "turns_cut", "tokens_cut", "changed_by_reason")},
             **totals,
             "share": totals["trained_tokens"] / all_trained,
-            "repeat": repeat,
+            "repeat": fates.repeats[number],
         }
     return figures
+
+
+def _by_phase(recipe: Recipe, fates: Fates, plan: Json) -> list[Json]:
+    """In a resumed run, the figures are of the steps that are left."""
+    records, before, phases = fates.records, fates.begun.done, []
+    first_step = plan["settings"]["from_step"] or 0
+    starts = plan["phase_starts"] or [first_step]
+    starts = starts + [first_step + plan["steps"]] * (len(recipe.phases) - len(starts))
+    for phase, ends, start in zip(recipe.phases, fates.ends, starts, strict=True):
+        times, before = np.maximum(ends - before, 0), np.maximum(ends, before)
+        trained = [records.totals(times, its)["trained_tokens"] for its in records.samples_by_source]
+        shares = {its.name: tokens / max(sum(trained), 1) for its, tokens in zip(recipe.sources, trained, strict=True)}
+        phases.append({"budget": phase.tokens, "first_step": start, "trained_tokens": sum(trained), "shares": shares})
+    return phases
 
 
 def result_of(
     run: Run, fates: Fates, figures: Json, plans: Json, failures: list[Json], of_test_sets: list[str]
 ) -> Json:
     sources = fates.records.sources
-    warnings = _source_warnings(fates) + of_test_sets + _mixture_warnings(run.recipe, fates, figures)
+    phases = _by_phase(run.recipe, fates, plans["train"])
+    warnings = _source_warnings(fates) + of_test_sets + _phase_warnings(run.recipe, fates, phases)
+    warnings += _mixture_warnings(run.recipe, fates, figures)
     warnings += [warning for plan in plans.values() for warning in plan.pop("warnings")]
     left_out = {part: _in_no_shard(run.stage.new / part) for part, plan in plans.items() if plan["dropped"]}
     for source in sources:
@@ -53,6 +70,7 @@ def result_of(
         "ok": not failures,
         "failures": failures,
         "sources": figures,
+        "phases": phases,
         "limited_by": fates.limited_by,
         "train": plans["train"],
         "validation": plans.get("validation"),
@@ -88,6 +106,25 @@ def _source_warnings(fates: Fates) -> list[str]:
     return [f"{', '.join(its)}: {warning}" for warning, its in names.items()]
 
 
+def _phase_warnings(recipe: Recipe, fates: Fates, phases: list[Json]) -> list[str]:
+    warnings = []
+    for number, targets in enumerate(fates.targets):
+        (budget, shares), figures = recipe.phases[number], phases[number]
+        name = f"phase {number + 1}" if recipe.phases[1:] else "the mixture"
+        way_out = "Raise its `tokens`." if budget else "Give the source that limits it more data or a higher `repeat`."
+        too_small = f"since {name} is too small for whole records to come nearer. {way_out}"
+        if budget and 100 * (lacking := sum(targets) - figures["trained_tokens"]) > BUDGET_PERCENT * budget:
+            warnings.append(f"the budget is missed by {plural(lacking, 'token')}, {too_small}")
+        if not shares or not figures["trained_tokens"]:
+            continue
+        if abs((total := float(sum(shares))) - 1) > 0.011:  # three times 0.33 will do
+            warnings.append(f"the shares add up to {total:g} and not to 1, so each was divided by that.")
+        for (source, share), part in zip(figures["shares"].items(), shares, strict=True):
+            if 100 * abs(share - (wanted := part / total)) > SHARE_POINTS:
+                warnings.append(f"{source} has {share:.1%} of the trained tokens and not {wanted:.1%}, {too_small}")
+    return list(dict.fromkeys(warnings))
+
+
 def _mixture_warnings(recipe: Recipe, fates: Fates, figures: dict[str, Json]) -> list[str]:
     warnings = []
     if count := int(fates.never_held_out.sum()):
@@ -95,17 +132,8 @@ def _mixture_warnings(recipe: Recipe, fates: Fates, figures: dict[str, Json]) ->
             f"{count:,} records share questions or groups with so many others that they would not fit in the "
             f"validation part, such as {fates.records.first(fates.never_held_out)}. None of them is held out."
         )
-    total = sum(source.share or 0 for source in recipe.sources)
-    if total and abs(total - 1) > 0.011:  # three times 0.33 will do
-        warnings.append(f"the shares add up to {float(total):g} and not to 1, so each was divided by that.")
     for source in recipe.sources:
-        share = 100 * figures[source.name]["share"]
-        if source.share and abs(share - (wanted := 100 * float(source.share / total))) > SHARE_POINTS:
-            warnings.append(
-                f"{source.name} has {share:.1f}% of the trained tokens and not {wanted:.1f}%, since the mixture is too "
-                "small for whole records to come nearer. Give the source that limits it more data or a higher `repeat`."
-            )
-        elif not figures[source.name]["kept"]:
+        if not figures[source.name]["kept"]:
             why = "rejected.jsonl has the reasons" if figures[source.name]["dropped"] else "all were held out"
             warnings.append(f"{source.name}: none of its records is trained on; {why}.")
     if recipe.validation and not any(source["held_out"] for source in figures.values()):

@@ -1,12 +1,14 @@
 """Write a part of the output: its tokens/ and its rejected.jsonl.
 
 Each file of tokens/ holds samples of one source, and the manifest names it. Records that appear again stand in files
-of their own, whose `copy` counts up from 0. So a sample needs no column that a kept field could clash with.
+of their own, whose `copy` counts up from 0, and so do those of a later `phase`. So a sample needs no column that a kept
+field could clash with.
 """
 
 import json
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -37,14 +39,23 @@ ONE_TYPE = "Give the field one type in all sources, or leave it out of `keep` in
 class _Task(NamedTuple):
     source: str
     origin: Path
-    times: np.ndarray  # how often each of its samples appears
+    chosen: np.ndarray  # for each of its samples
     copy: int
+    phase: int
     schema: pa.Schema
     path: Path
     scratch: Path
 
 
-def manifest_body(recipe: Recipe, job: Job, sources: list[Tokenized], test_sets: list[Found], figures: Json) -> Json:
+def made_from(recipe: Recipe, sources: list[Tokenized], test_sets: list[Found]) -> Json:
+    return {
+        "input_fingerprint": fingerprint([source.found.fingerprint for source in sources]),
+        "recipe": with_urls_shown(recipe.document),
+        "test_fingerprints": [its.fingerprint for its in test_sets],
+    }
+
+
+def manifest_body(job: Job, sources: list[Tokenized], figures: Json) -> Json:
     """Its `settings` are the recipe's own, widened so that they hold for the samples of every source."""
     all_settings = [source.found.settings for source in sources]
     body, splits = job.made_from(), {settings.split_turns for settings in all_settings}
@@ -54,13 +65,10 @@ def manifest_body(recipe: Recipe, job: Job, sources: list[Tokenized], test_sets:
         "keep": list(dict.fromkeys(name for settings in all_settings for name in settings.keep)),
     }
     return body | {
-        "input_fingerprint": fingerprint([source.found.fingerprint for source in sources]),
-        "recipe": with_urls_shown(recipe.document),
         "sources": {
             its.name: {"fingerprint": its.found.fingerprint, "settings": its.summary["settings"], **figures[its.name]}
             for its in sources
         },
-        "test_fingerprints": [its.fingerprint for its in test_sets],
     }
 
 
@@ -69,21 +77,22 @@ def write_part(run: Run, job: Job, part: str, fates: Fates, body: Json) -> Json:
     run.progress(f"writing {part}", None)
     folder, records = run.stage.new / part, fates.records
     # The validation part has no rejected record, since only what is left can be held out.
-    times, gone = (fates.times, fates.entries()) if part == "train" else (fates.held_out.astype(np.int64), ())
+    times, gone = (fates.times, fates.entries()) if part == "train" else (fates.held_out, ())
+    ends = fates.ends if part == "train" else times.repeat(records.samples).astype(np.int16)[None]
     shutil.copytree(job.tokenizer_folder, folder / "tokenizer")
     reasons: Counter = Counter()
     with (folder / REJECTED).open("w") as file:
         for entry in gone:
             reasons[entry["reason"]] += 1
             file.write(json.dumps(entry | {"detail": run.recipe.in_keys(entry["detail"])}) + "\n")
-    files = _write_samples(run, folder.absolute() / "tokens", records, times)
+    files = _write_samples(run, folder.absolute() / "tokens", records, ends)
 
     kept = int(np.count_nonzero(times))
     used = [source for source, its in zip(records.sources, records.by_source, strict=True) if times[its].any()]
     counts = {
         "records": kept + reasons.total(),
         "kept": kept,
-        **records.totals(times),
+        **records.totals(ends[-1]),
         "rejected": reasons.total(),
         "rejected_by_reason": dict(sorted(reasons.items())),
         **{key: dict(sum((Counter(source.summary[key]) for source in used), Counter())) for key in SUMMED},
@@ -96,24 +105,35 @@ def write_part(run: Run, job: Job, part: str, fates: Fates, body: Json) -> Json:
     return prepare_for_serving(folder, job)
 
 
-def _write_samples(run: Run, folder: Path, records: Records, times: np.ndarray) -> list[Json]:
-    """Record i appears `times[i]` times. Returns the files, for the manifest."""
+def _write_samples(run: Run, folder: Path, records: Records, ends: np.ndarray) -> list[Json]:
+    """Returns the files, for the manifest."""
     folder.mkdir()
     schema, scratch = _shared_schema(records.sources), run.stage.scratch.absolute()
     tasks: list[_Task] = []
-    for source, its in zip(records.sources, records.by_source, strict=True):
-        sample_times = times[its].repeat(records.samples[its])
-        by_file = np.split(sample_times, offsets_of([file["samples"] for file in source.files])[1:-1])
-        for copy in range(sample_times.max()):
-            for file, file_times in zip(source.files, by_file, strict=True):
-                if file_times.max() > copy:
-                    path = folder / f"{len(tasks):08}.arrow"
-                    tasks.append(
-                        _Task(source.name, source.path / file["name"], file_times, copy, schema, path, scratch)
-                    )
-    pool = run.pool if run.pool.ray or times @ records.tokens >= TOKENS_WORTH_A_POOL else Workers(1, None)
+    for source, _, copy, phase, is_chosen in _layers(records, ends):
+        by_file = np.split(is_chosen, offsets_of([file["samples"] for file in source.files])[1:-1])
+        for file, chosen in zip(source.files, by_file, strict=True):
+            if chosen.any():
+                origin, path = source.path / file["name"], folder / f"{len(tasks):08}.arrow"
+                tasks.append(_Task(source.name, origin, chosen, copy, phase, schema, path, scratch))
+    pool = run.pool if run.pool.ray or ends[-1] @ records.tokens >= TOKENS_WORTH_A_POOL else Workers(1, None)
     with closing(pool.run(_write_file, tasks)) as files:
         return list(files)
+
+
+def _layers(records: Records, ends: np.ndarray) -> Iterator[tuple[Tokenized, slice, int, int, np.ndarray]]:
+    """In the order of tokens/: a source, its samples, a copy, a phase, and which of the samples these have."""
+    for source, its in zip(records.sources, records.samples_by_source, strict=True):
+        for copy in range(ends[-1, its].max()):
+            phases = (ends[:, its] <= copy).sum(axis=0)
+            for phase in range(len(ends)):
+                yield source, its, copy, phase, phases == phase
+
+
+def trained_already(fates: Fates) -> np.ndarray:
+    """For each sample of the training part, whether the run has trained it. Those are its first copies."""
+    layers = _layers(fates.records, fates.ends)
+    return np.concatenate([fates.begun.done[its][is_chosen] > copy for _, its, copy, _, is_chosen in layers])
 
 
 def _shared_schema(sources: list[Tokenized]) -> pa.Schema:
@@ -132,8 +152,8 @@ def _shared_schema(sources: list[Tokenized]) -> pa.Schema:
 
 def _write_file(task: _Task) -> Json:
     (batch,) = map_stream(task.origin)
-    if task.times.min() <= task.copy:
-        batch = batch.take(numbers(np.flatnonzero(task.times > task.copy)))
+    if not task.chosen.all():
+        batch = batch.take(numbers(np.flatnonzero(task.chosen)))
     if batch.schema != task.schema:
         batch = pa.record_batch([_column(batch, field) for field in task.schema], task.schema)
     with renamed_to(task.path, task.scratch) as path:
@@ -141,7 +161,8 @@ def _write_file(task: _Task) -> Json:
         its_checksum = checksum(path)
     lines = view(batch.column("line"))
     file = {"name": task.path.name, "checksum": its_checksum, "samples": batch.num_rows}
-    return file | {"lines": [int(lines.min()), int(lines.max())], "source": task.source, "copy": task.copy}
+    file["lines"] = [int(lines.min()), int(lines.max())]
+    return file | {"source": task.source, "copy": task.copy, "phase": task.phase}
 
 
 def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:

@@ -14,6 +14,7 @@ from pathlib import Path
 from posixpath import basename, dirname
 from typing import Any
 
+from packer.arguments import InMemory
 from packer.errors import PackerError, UsageError, plural
 from packer.read.chunks import pieces_of
 from packer.read.files import (
@@ -27,6 +28,7 @@ from packer.read.files import (
     Source,
     file_or_listing,
 )
+from packer.read.memory import spooled
 from packer.read.pieces import Reading
 from packer.read.splits import choose, configs_of, files_by_card, files_by_name, glob_expression, split_named_in
 
@@ -35,7 +37,7 @@ NOT_DATA = re.compile(r"(^|/)(README\.md|(config|state|dataset_infos?|dataset_di
 
 
 def find_sources(
-    data: Sequence[str], scratch: Path, split: str | None = None, subset: str | None = None
+    data: Sequence[str | InMemory], scratch: Path, split: str | None = None, subset: str | None = None
 ) -> tuple[list[Source], list[str]]:
     """The sources in order, and warnings about what was passed over."""
     part = Part(split, subset)
@@ -44,6 +46,9 @@ def find_sources(
     passed_over: list[str] = []
     has_parts = False
     for name in data:
+        if isinstance(name, InMemory):
+            sources.append(spooled(name, scratch))
+            continue
         found = file_or_listing(name, scratch, warnings)
         if isinstance(found, Source):
             sources.append(replace(found, part=part))

@@ -288,8 +288,8 @@ def unpad(conversation: Conversation, findings: set[str], is_printed_table: bool
     """
     tools = conversation.tools or []
     # A table pads nearly every tool, so the first two speak for the rest.
-    if (is_printed_table or any(map(_has_null_property, tools[:2]))) and _without_nulls(tools) != tools:
-        conversation.tools = tools = _without_nulls(tools)
+    if (is_printed_table or any(map(_has_null_property, tools[:2]))) and without_nulls(tools) != tools:
+        conversation.tools = tools = without_nulls(tools)
         findings.add("changed:tools_unpadded")
     for message in conversation.messages:
         for call in message.get("tool_calls", ()):
@@ -297,7 +297,7 @@ def unpad(conversation: Conversation, findings: set[str], is_printed_table: bool
             if not MAY_BE_PADDED(_encode(given)):
                 continue
             arguments = structure(given)
-            fitted = _fitted(_without_nulls(arguments) if is_printed_table else arguments, _schema_of(name, tools))
+            fitted = _fitted(without_nulls(arguments) if is_printed_table else arguments, _schema_of(name, tools))
             if _encode(fitted) != _encode(arguments):  # as values, 2.0 would equal 2
                 call["function"]["arguments"] = fitted if arguments is given else json.dumps(fitted, ensure_ascii=False)
                 findings.add("changed:arguments_unpadded")
@@ -317,10 +317,10 @@ def _schema_of(name: str, tools: list) -> Any:
     return None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _fitted(value: Any, schema: Any) -> Any:

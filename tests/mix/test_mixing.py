@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packer.mix.choose import cut_down, largest_mixture, repeated, seeded_order
+from packer.mix.supply import Supply, largest_mixture, repeated, seeded_order
 
 HASHES = np.arange(10_000, dtype=np.uint64)
 REPEATS = st.fractions(Fraction(1, 10), 4, max_denominator=10)
@@ -22,7 +22,9 @@ def test_cutting_down_takes_in_turn_each_item_that_still_fits(tokens, repeat, pa
                 room -= size
         if min(expected) <= round:
             break
-    assert cut_down(most, tokens, target).tolist() == expected
+    supply = Supply(len(tokens), repeat, np.arange(len(tokens)), tokens, 0 * tokens)
+    supply.take(target)
+    assert supply.times.tolist() == expected
 
 
 @given(st.lists(st.tuples(st.integers(1, 10**12), REPEATS), min_size=1, max_size=5))

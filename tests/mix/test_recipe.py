@@ -80,7 +80,7 @@ def test_yaml_is_read_as_its_writer_means_it(tmp_path):
     )
     recipe = Recipe(tmp_path / "r.yaml")
     assert (float(recipe.validation), recipe.settings.date, recipe.drop) == (0.01, "2025-01-02", ["duplicate"])
-    found = [(source.name, source.paths, source.limit, source.settings.system) for source in recipe.sources]
+    found = [(source.name, source.keys.path, source.keys.limit, source.settings.system) for source in recipe.sources]
     assert found == [("2024", ["a"], 5, "Ho."), ("no", ["b"], 5, "Ho."), ("c", ["c"], None, "Hi.")]
 
 

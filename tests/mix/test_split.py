@@ -63,7 +63,7 @@ def test_no_question_and_no_group_is_in_both_parts(drawn, share, data):
     questions, asked = slow_questions(records, sources), asked_by(records)
     with patch.object(split, "MANY_OTHERS", MANY):
         found = split.questions_of(asked, np.array(sources))
-        is_held, _ = split.held_out(asked, groups, np.array(sources), share, 0)
+        is_held, _ = split.held_out(asked, groups, np.array(sources), share, 0, np.zeros(0, int))
     openings = [
         next(message for message in its if message in asks) for its, asks in zip(records, questions, strict=True)
     ]
@@ -75,7 +75,7 @@ def test_no_question_and_no_group_is_in_both_parts(drawn, share, data):
 
 def held(records, share):
     numbers = np.arange(len(records))
-    return split.held_out(asked_by(records), numbers, 0 * numbers, Fraction(share), 0)[0]
+    return split.held_out(asked_by(records), numbers, 0 * numbers, Fraction(share), 0, numbers[:0])[0]
 
 
 def test_the_share_is_met_whatever_the_size_of_the_families_and_a_larger_one_only_adds():

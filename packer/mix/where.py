@@ -1,0 +1,80 @@
+"""A source's `where`. It reads the records once more, so the cached samples serve any field and any threshold."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from packer.errors import InvalidRecord, PackerError, record_at
+from packer.mix.cache import Cache
+from packer.mix.sources import Run, Tokenized
+from packer.options import Bounds
+from packer.read.chunks import Chunk, read_chunks, records_of
+from packer.read.columns import look_up
+from packer.read.fields import EMPTY, Fields
+from packer.read.records import hash_of_record
+from packer.store.manifest import fingerprint
+
+Where = dict[str, Bounds | list]
+# As YAML reads them, so that `language: no` finds Norwegian, and `reviewed: true` a sheet's "Yes".
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def passing(run: Run, source: Tokenized, where: Where) -> np.ndarray:
+    """The hashes of the source's records that meet every condition."""
+
+    def compute() -> np.ndarray:
+        run.progress(f"filtering {source.name}", None)
+        chunks = read_chunks(source.found.files, source.found.settings.reading([]), run.pool.ray is None)
+        with closing(run.pool.run(_filter_chunk, ((chunk, where) for chunk in chunks))) as results:
+            hashes, present = zip(*results, strict=True)
+        if absent := sorted(set(where).difference(*present)):
+            raise PackerError(
+                f"no record of {source.name} has the field `{absent[0]}`, which `where` names.",
+                "Check its name. A field within another has a dotted path, such as `meta.score`.",
+            )
+        return np.concatenate(hashes)
+
+    with run.recipe.at("sources", source.name, "where"):
+        return Cache().array(fingerprint(["where", source.key, repr(where)]), run.stage.scratch, compute)
+
+
+def _filter_chunk(task: tuple[Chunk, Where]) -> tuple[np.ndarray, set[str]]:
+    """Also returns the fields that some record has."""
+    chunk, where = task
+    hashes, present = [], set[str]()
+    for record in records_of(chunk):
+        values = _values_in(record.value, where)
+        present.update(values)
+        place = record_at(record.source, record.line)
+        if len(values) == len(where) and all(_meets(values[field], where[field], field, place) for field in where):
+            hashes.append(hash_of_record(record.value))
+    return np.array(hashes, np.int64), present
+
+
+def _values_in(record: Any, where: Where) -> dict[str, Any]:
+    with suppress(InvalidRecord):  # it is no object
+        values = {field: look_up(Fields(record), field, {}) for field in where}
+        return {field: value for field, value in values.items() if value not in EMPTY}
+    return {}
+
+
+def _meets(value: Any, wanted: Bounds | list, field: str, place: str) -> bool:
+    if isinstance(wanted, list):
+        return any(one in wanted or _meant(one) in wanted for one in (value if isinstance(value, list) else [value]))
+    if not isinstance(number := _meant(value), int | float):
+        raise PackerError(
+            f"{place}: `{field}` is {value!r:.60}, and `min` and `max` need a number.",
+            "Correct or empty the field, or list the values that you want in place of `min` and `max`.",
+        )
+    return (wanted.min is None or number >= wanted.min) and (wanted.max is None or number <= wanted.max)
+
+
+def _meant(value: Any) -> Any:
+    """In a CSV file or a workbook, every value is text."""
+    if not isinstance(value, str):
+        return value
+    for number in int, float:
+        with suppress(ValueError):
+            return number(value)
+    return BOOLEANS.get(value.lower(), value)
