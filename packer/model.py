@@ -284,6 +284,8 @@ class Plan:
     """The ids of the samples left out, by reason: "last" or "incomplete_group". No entry is empty."""
     has_pairs: bool = False
     """Whether samples 2i and 2i + 1 are a pair, and so stand side by side in one row."""
+    shared: np.ndarray | None = None
+    """With --share-prefixes, how many tokens each of `samples` takes from the one before it."""
 
     def parts(self) -> np.ndarray:
         """The part of each of `samples`."""

@@ -304,6 +304,13 @@ class Planning(Options):
     hidden_size: Count | None = option(
         None, "N", "The model's hidden size, for --cost flops. Default: from its config."
     )
+    share_prefixes: bool = option(
+        False,
+        None,
+        "Compute once what the samples of a row start with. The rows then need packer.trainers or "
+        "ShardDataset(model=...).",
+        flags="--share-prefixes/--no-share-prefixes",
+    )
     method: Method = option(
         "best", None, "How a step is split between the ranks. kk and lpt are classic methods to compare with."
     )
@@ -343,6 +350,11 @@ class Planning(Options):
     def require_agreement(self) -> None:
         if self.max_tokens is not None and self.pad_to > self.max_tokens:
             raise UsageError(f"--pad-to {self.pad_to} makes every sample longer than --max-tokens {self.max_tokens}.")
+        if self.share_prefixes and self.pad_to > 1:
+            raise UsageError(
+                f"--pad-to {self.pad_to} is for context parallelism, which cannot run the rows of --share-prefixes.",
+                "Pass --pad-to 1 or --no-share-prefixes.",
+            )
         if self.drop_incomplete and self.group_by is None and self.from_step is None:
             raise UsageError("--drop-incomplete drops groups, so it needs --group-by.")
 

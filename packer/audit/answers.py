@@ -247,6 +247,9 @@ class Answers:
         if uneven := balance["over_limits"]:
             advice = f"For settings that even it out, run `{self.command('check')}`."
             answer = [f"No. {idle}", f"This plan fails the check, since {' and '.join(uneven)}. {advice}"]
+        if "saved_tokens" in balance:
+            saved = plural(balance["saved_tokens"], "token")
+            answer.append(f"Shared prefixes save {saved}, {balance['saved_percent']:.1f}% of all.")
         return [*answer, self._plan(balance), self._worst_step(balance["worst_step"], cost)]
 
     def _plan(self, balance: Json) -> str:

@@ -96,7 +96,7 @@ def check_rules(root: Path, gates: Gates | None, tokens_only: bool = False) -> C
         figures |= {"settings": settings, **figures_of(plan, lengths, settings)}
         figures["limits"] = limits.applied_to(figures, settings)
         if breaches := limits.breaches(figures, settings):
-            samples = read_samples(tokens, lengths, settings["group_by"])
+            samples = read_samples(tokens, lengths, settings)
             way_out = advice_for(tokens.manifest.get("part"), advice(tokens, samples, settings, figures, limits))
             for rule, breach in breaches.items():
                 failures.add(root / "shards", rule, f"{breach}. {way_out}")

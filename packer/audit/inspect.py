@@ -220,8 +220,10 @@ def _places_in_step(shards: ShardsFolder, rank: int, step: int) -> Iterator[tupl
             row = batch.slice(index, 1)
             lengths = flat(row.column("seq_lengths"))
             offsets, paddings = offsets_of(lengths).tolist(), (lengths - shards.true_lengths(row)).tolist()
+            shared = shards.shared_lengths(row).tolist()
             for at, number in enumerate(flat(row.column("sample_ids")).tolist()):
-                yield number, common | {"row": first_row + index, "offset": offsets[at], "padding": paddings[at]}
+                place = {"row": first_row + index, "offset": offsets[at], "padding": paddings[at], "shared": shared[at]}
+                yield number, common | place
         first_row += batch.num_rows
 
 

@@ -29,9 +29,10 @@ class _Epoch(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """What some rows of one rank were found to hold. But for `samples`, each array has an entry for each row."""
+    """What some rows of one rank were found to hold. But for the first two, each array has an entry for each row."""
 
     samples: np.ndarray
+    shared: np.ndarray
     steps: np.ndarray
     sizes: np.ndarray  # in samples
     lengths: np.ndarray  # in tokens
@@ -95,7 +96,8 @@ def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, f
     if failures:
         return None
     ids, sizes = np.concatenate([rows.samples for rows in ranks]), np.stack([rows.sizes for rows in ranks])
-    plan = Plan(ids, sizes, steps, dropped, has_pairs)
+    shared = np.concatenate([rows.shared for rows in ranks]) if shards.shares else None
+    plan = Plan(ids, sizes, steps, dropped, has_pairs, shared)
     with failures.watching(manifest, "phases"):
         starts = phase_starts(plan, tokens.phases(), shards.first_step)
         require(starts == shards.phase_starts, f"misstates where its phases start, which is at the steps {starts}.")
@@ -128,16 +130,23 @@ def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) ->
     named = rows.values
     require(rows.sizes.min() > 0, "has an empty row.")
     require(named.min() >= 0 and named.max() < len(samples.lengths), "names a sample that tokens/ does not hold.")
-    lengths = samples.lengths[named]
-    padding = -lengths % pad_to
-    ends = np.cumsum(lengths + padding)
-    starts, row_lengths = ends - padding - lengths, np.add.reduceat(lengths + padding, rows.offsets[:-1])
-    in_padding = np.arange(padding.sum()) + (ends - padding.cumsum()).repeat(padding)
 
     def values_of(name: str, sizes: np.ndarray, dtype: type = np.int32) -> np.ndarray:
         column = Lists(batch.column(name))
         _require_match(name, np.array_equal(column.sizes, sizes) and column.values.dtype == dtype)
         return column.values
+
+    shared, column = np.zeros(len(named), np.int32), own_column("shared_lengths", shards.kept)
+    _require_match(column, shards.shares == (column in batch.schema.names))
+    lengths = samples.lengths[named]
+    if shards.shares:
+        shared, offered = values_of(column, rows.sizes), np.roll(lengths, 1)
+        offered[rows.offsets[:-1]] = 0
+        _require_match(column, ((shared >= 0) & (shared <= offered) & (shared < lengths)).all())
+    padding = -lengths % pad_to
+    own = lengths - shared + padding
+    ends, row_lengths = np.cumsum(own), np.add.reduceat(own, rows.offsets[:-1])
+    in_padding = np.arange(padding.sum()) + (ends - padding.cumsum()).repeat(padding)
 
     # The columns with a value for each token, and what their padding holds.
     fillers: dict[str, np.number] = {"input_ids": np.int32(shards.manifest["pad_id"]), "labels": np.int32(NO_LOSS)}
@@ -146,16 +155,29 @@ def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) ->
         if name in fillers:
             values = values_of(name, row_lengths, type(fillers[name]))
             _require_match(name, (values[in_padding] == fillers[name]).all())
-            found = digests(values, starts, lengths)
+            if shards.shares:
+                _require_match(name, name != "labels" or (values[ends - own] == NO_LOSS).all())
+                values = _unfolded(values, own, shared, None if name == "input_ids" else fillers[name])
+            found = digests(values, ends - own + shared.cumsum() - shared, lengths)
         else:
             _require_match(name, np.array_equal(np.diff(np.from_dlpack(batch.column(name).offsets)), rows.sizes))
             found = field_digests(batch.column(name).flatten().to_pylist())
         _require_match(name, np.array_equal(found, expected[named]))
-    _require_match("seq_lengths", np.array_equal(values_of("seq_lengths", rows.sizes), lengths + padding))
+    _require_match("seq_lengths", np.array_equal(values_of("seq_lengths", rows.sizes), own))
     if pad_to > 1:
         _require_match("true_lengths", np.array_equal(values_of("true_lengths", rows.sizes), lengths))
     steps = np.from_dlpack(batch.column("step"))
-    return _Rows(named, steps, rows.sizes, row_lengths, shards.step_trained_tokens(batch), shards.step_weights(batch))
+    trained, weights = shards.step_trained_tokens(batch), shards.step_weights(batch)
+    return _Rows(named, shared, steps, rows.sizes, row_lengths, trained, weights)
+
+
+def _unfolded(values: np.ndarray, own: np.ndarray, shared: np.ndarray, filler: np.number | None) -> np.ndarray:
+    """The whole samples, end to end. A shared token has the id that the sample before has there, and no loss."""
+    samples = [values[:0]]
+    for end, size, count in zip(own.cumsum().tolist(), own.tolist(), shared.tolist(), strict=True):
+        start = samples[-1][:count] if filler is None else np.full(count, filler)
+        samples.append(np.concatenate([start, values[end - size : end]]))
+    return np.concatenate(samples)
 
 
 def _require_match(column: str, matches: object) -> None:

@@ -14,7 +14,16 @@ from packer.audit.samples import is_preferred, record_ends, samples_together, sp
 from packer.errors import PackerError
 from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
 from packer.options import Stats
-from packer.plan.measures import ASSUMED_HIDDEN_SIZE, Limits, baseline_loads, costs_of, figures_of, idle, step_loads
+from packer.plan.measures import (
+    ASSUMED_HIDDEN_SIZE,
+    Limits,
+    baseline_loads,
+    costs_of,
+    figures_of,
+    idle,
+    saved_costs,
+    step_loads,
+)
 from packer.store.arrow import flat, sizes_of, view
 from packer.store.builds import on_disk, parts_of
 from packer.store.shards import ShardsFolder
@@ -73,7 +82,8 @@ class Balance:
         self._shards, self._true_lengths, self.plan = shards, true_lengths, shards.plan()
         lengths = padded(true_lengths, shards.pad_to)
         costs = costs_of(lengths, shards.settings["cost"], shards.settings["hidden_size"])
-        self.loads = step_loads(self.plan, costs)
+        saved = saved_costs(self.plan, shards.settings["cost"], shards.settings["hidden_size"])
+        self.loads = step_loads(self.plan, costs, saved)
         self.baseline_loads = baseline_loads(self.plan, lengths, costs, shards.settings)
 
     def figures(self, of_recipe: Json) -> Json:

@@ -57,6 +57,8 @@ def _print_sample(view: dict[str, Any], heading: str, first_token: int = 0) -> N
     facts = [("tokens", f"{view['length']:,}, of which {view['trained_tokens']:,} are trained")]
     if "rank" in view:
         facts.append(("place", "rank {rank}, step {step}, row {row}, from token {offset:,} of the row".format(**view)))
+    if view.get("shared"):
+        facts.append(("shares", f"its first {plural(view['shared'], 'token')} with the sample before it in the row"))
     if view.get("epoch"):
         facts.append(("epoch", f"{view['epoch']}, counting from 0"))
     if view.get("padding"):

@@ -72,6 +72,11 @@ def plan_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     if settings["pad_to"] > 1:
         share = f"{100 * result['padding'] / result['tokens']:.2f}% of all"
         rows.append(("padding", f"{plural(result['padding'], 'token')}, {share}; the figures below count it"))
+    if "saved_tokens" in result:
+        share = f"{result['saved_percent']:.1f}% of all"
+        rows.append(("saved", f"{plural(result['saved_tokens'], 'token')}, {share}; the figures below count the rest"))
+    if percent := result.get("would_save_percent"):
+        rows.append(("tip", f"--share-prefixes would save about {percent}% of the tokens; see docs/prefixes.md"))
     if result["dropped"]:
         rows.append(("dropped", left_out(result["dropped"])))
     if "fill_percent" in result:

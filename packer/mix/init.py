@@ -6,7 +6,7 @@ import re
 import shlex
 import tempfile
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from packer.arguments import takes
 from packer.errors import InvalidRecord, PackerError, UsageError, plural, record_at
 from packer.mix.schema import SCHEMA_FILE
 from packer.mix.sources import with_urls_shown
-from packer.model import Json
+from packer.model import Conversation, Json
 from packer.options import DEFAULT_MAX_LENGTH, Init, InputSettings, Settings
+from packer.plan.advice import WORTH_SAYING_PERCENT
 from packer.read.chunks import chunk_of, pieces_of
 from packer.read.files import Source
 from packer.read.sources import find_sources
@@ -58,6 +59,7 @@ validation: 0.02  # the share of the records to hold out
 balance:
   dp: 1  # your number of data-parallel ranks
   max_tokens: {max_tokens}  # the most tokens in one micro-batch; or give batch_size
+  share_prefixes: {shares}  # compute once what samples start with; such shards cannot be exported
 check:
   fail_on: []  # warnings that no trained record may have, such as unclosed
 """
@@ -121,6 +123,7 @@ def init(options: Init) -> Json:
         sources="\n".join(lines),
         drop=DROP[task],
         max_tokens=4 * DEFAULT_MAX_LENGTH,
+        shares=_yaml(task == "dpo" or any(map(_starts_alike, looks))),
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -159,6 +162,14 @@ def _best_look(files: list[Source], part: Json, task: str) -> Look:
     columns = dict(assignment.split("=", 1) for assignment in shlex.split(flags)[1::2])
     guessed = _look(files, part | {"columns": columns}, task)
     return guessed if len(guessed.invalid) < len(plain.invalid) else plain
+
+
+def _starts_alike(look: Look) -> bool:
+    """Whether enough of the text is a start that another record has too, such as a system text or a list of tools."""
+    chats = [record.content for record in look.records if isinstance(record.content, Conversation)]
+    texts = sorted(str(chat.tools or "") + "".join(it["content"] or "" for it in chat.messages) for chat in chats)
+    common = sum(len(os.path.commonprefix(two)) for two in pairwise(texts))  # noqa: RUF071
+    return 100 * common > WORTH_SAYING_PERCENT * sum(map(len, texts))
 
 
 def _first_fault(look: Look) -> str:

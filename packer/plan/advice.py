@@ -1,4 +1,4 @@
-"""What to do about a plan that is over the limits on spread or idle. Balance warns, and check fails.
+"""What to do about a plan that repeats its prefixes, or is over the limits on spread or idle.
 
 No rule of thumb says what evens out a plan: 162 samples of one length on 8 ranks stay uneven at any batch size. So
 the advice comes from planning again with other flags, and names only a command whose plan is within the limits.
@@ -6,22 +6,48 @@ the advice comes from planning again with other flags, and names only a command 
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
+
+import numpy as np
 
 from packer.errors import PackerError, plural
-from packer.model import Json
+from packer.model import Json, Plan
 from packer.options import Planning
 from packer.plan.inputs import Epoch, Items, Samples, gather_items
 from packer.plan.measures import Limits, figures_of
 from packer.plan.planner import plan_epochs
+from packer.plan.prefixes import common_length, ends_family, limits_of
 from packer.plan.resume import Past
-from packer.store.shards import balance_commands
+from packer.store.shards import SampleReader, balance_commands
 from packer.store.tokens import TokensFolder
 
 # Other plans are tried until this many samples have been planned in all, which takes a few seconds at most.
 TRIED_SAMPLES = 200_000
 FEWEST_TRIES = 3
 WILL_FAIL = "`packer check` will fail this plan"
+# The saving is estimated on so many rows, and on at most so many samples of each.
+ROWS_LOOKED_AT, SAMPLES_LOOKED_AT = 32, 32
+WORTH_SAYING_PERCENT = 15
+
+
+def would_save(plan: Plan, tokens: TokensFolder) -> int | None:
+    """About what percentage of the tokens --share-prefixes would save, if it is worth saying."""
+    sizes, reader, saved, total = plan.row_sizes.ravel(), SampleReader(tokens), 0, 0
+    if sizes.max() == 1:
+        return None
+    rows = np.random.default_rng(0).choice(len(sizes), min(len(sizes), ROWS_LOOKED_AT), replace=False)
+    for start, size in zip(sizes.cumsum()[rows] - sizes[rows], sizes[rows], strict=True):
+        firsts = []  # of their records
+        for file, line in reader.places(plan.samples[start : start + min(size, SAMPLES_LOOKED_AT)]):
+            ids, limit = file.ids(line), int(limits_of(file.batch.slice(line, 1))[0])
+            total += len(ids)
+            if line and not ends_family(file.batch.slice(line - 1, 2), tokens.task)[0]:
+                saved += min(limit, common_length(file.ids(line - 1), ids))
+            else:
+                firsts.append((ids, limit))
+        firsts.sort(key=lambda first: first[0].tobytes())
+        saved += sum(min(limit, common_length(before, ids)) for (before, _), (ids, limit) in pairwise(firsts))
+    return round(100 * saved / total) if 100 * saved > WORTH_SAYING_PERCENT * total else None
 
 
 def advice(tokens: TokensFolder, samples: Samples, settings: Json, figures: Json, limits: Limits) -> str:

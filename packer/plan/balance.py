@@ -8,7 +8,7 @@ from packer.arguments import options_of, takes
 from packer.errors import PackerError
 from packer.model import Json
 from packer.options import Balance, Planning
-from packer.plan.advice import WILL_FAIL, advice
+from packer.plan.advice import WILL_FAIL, advice, would_save
 from packer.plan.inputs import Epoch
 from packer.plan.measures import Limits, figures_of, phase_starts
 from packer.plan.planner import plan_epochs
@@ -50,7 +50,7 @@ def balance_folder(options: Balance, past: Past | None = None) -> Json:
         stated = asdict(settings)
 
         lengths = tokens.sizes()[0]
-        samples = read_samples(tokens, lengths, settings.group_by)
+        samples = read_samples(tokens, lengths, stated)
         to_plan = past.epochs_left(stated) if past else [Epoch(number) for number in range(settings.epochs)]
         plan, steps = plan_epochs(samples, settings, to_plan)
         figures = figures_of(plan, lengths, stated)
@@ -58,6 +58,8 @@ def balance_folder(options: Balance, past: Past | None = None) -> Json:
         if samples.groups and len(tokens.kept) > 1 and not past:
             require_uncut(tokens, samples.groups, plan.samples)
         warnings = past.warnings(plan, stated) if past else []
+
+        unsaved = would_save(plan, tokens) if not settings.share_prefixes and settings.pad_to == 1 else None
 
         later_starts = [(settings.from_step or 0) + count for count in accumulate(steps[:-1])]
         starts = {
@@ -97,6 +99,7 @@ def balance_folder(options: Balance, past: Past | None = None) -> Json:
         **figures,
         **starts,
         "resumed": resumed,
+        "would_save_percent": unsaved,
         "warnings": warnings,
     }
 

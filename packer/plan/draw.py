@@ -4,13 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from packer.arrays import divide_up, stable_order
+from packer.arrays import divide_up, ranges_of, stable_order
 from packer.plan.inputs import Epoch, Items
 
 
 def shuffled(items: Items, epoch: Epoch, random: np.random.Generator) -> np.ndarray:
     """The items that the epoch has left. All of it is shuffled, so a resumed run goes on in the order that it had."""
-    order = random.permutation(len(items))
+    if items.data.prefixes and not items.data.groups:  # the samples of a record stay together
+        sizes = np.bincount(items.data.prefixes.families[items.first_samples])
+        records = random.permutation(len(sizes))
+        order = ranges_of((sizes.cumsum() - sizes)[records], sizes[records])
+    else:
+        order = random.permutation(len(items))
     if epoch.is_trained is not None:
         order = order[~epoch.is_trained[items.first_samples][order]]
     if epoch.last_steps:

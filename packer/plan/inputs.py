@@ -15,6 +15,7 @@ from packer.arrays import divide_up, offsets_of, padded, ranges_of, sums_by, sum
 from packer.errors import PackerError
 from packer.options import Planning
 from packer.plan.measures import costs_of
+from packer.plan.prefixes import Prefixes
 
 
 class Epoch(NamedTuple):
@@ -50,11 +51,18 @@ class Samples(NamedTuple):
     """Names a sample in a message."""
     phases: np.ndarray | None = None
     """The phase of each sample, if a recipe gave them several."""
+    prefixes: Prefixes | None = None
+    """With --share-prefixes."""
+    costs: np.ndarray | None = None
+    """If they do not follow from the lengths."""
 
     @property
     def width(self) -> int:
         """How many stored samples are planned as one."""
         return 2 if self.has_pairs else 1
+
+    def stored_ids(self, planned: np.ndarray) -> np.ndarray:
+        return ranges_of(self.width * planned, np.full(len(planned), self.width))
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,8 @@ class Items:
 
     @cached_property
     def costs(self) -> np.ndarray:
+        if self.data.costs is not None:
+            return sums_of(self.data.costs[self.samples], self.sizes)
         costs = costs_of(self._padded_lengths().ravel(), self.settings.cost, self.settings.hidden_size)
         return sums_of(costs, self.sizes * self.data.width)
 
@@ -143,6 +153,9 @@ def _gather_groups(samples: Samples, groups: Groups, settings: Planning) -> tupl
         _require_one_size(sizes * is_whole, size, groups, members)
     elif settings.max_tokens is not None:
         lengths = sums_by(groups.ids, padded(samples.lengths, settings.pad_to), len(sizes))
+        if samples.prefixes:
+            others = np.delete(np.arange(len(groups.ids)), np.unique(groups.ids, return_index=True)[1])
+            lengths -= sums_by(groups.ids[others], samples.prefixes.from_neighbour(others), len(sizes))
         _require_one_row_each(lengths * is_whole, size * samples.width, settings.max_tokens, groups)
     by_group = np.argsort(ids, kind="stable")
     return Items(by_group[is_whole.repeat(sizes)], sizes[is_whole], samples, settings), np.flatnonzero(~is_whole[ids])
@@ -214,6 +227,8 @@ def _require_one_row_each(lengths: np.ndarray, size: int, max_tokens: int, group
 
 def _require_fit(items: Items, max_tokens: int) -> None:
     lengths, data, pad_to = items.sample_lengths, items.data, items.settings.pad_to
+    if data.prefixes and data.has_pairs:
+        lengths -= data.prefixes.from_neighbour(2 * items.samples + 1)
     too_long = np.flatnonzero(lengths > max_tokens)
     if not len(too_long):
         return

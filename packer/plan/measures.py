@@ -62,17 +62,23 @@ def phase_starts(plan: Plan, phases: np.ndarray | None, first_step: int) -> list
     return (first_step + np.searchsorted(np.maximum.accumulate(latest), np.arange(phases.max() + 1))).tolist()
 
 
-def row_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
+def saved_costs(plan: Plan, cost: Cost, hidden_size: int | None) -> np.ndarray | None:
+    """For each of the plan's samples, the cost of the prefix that it does not compute."""
+    return None if plan.shared is None else costs_of(plan.shared, cost, hidden_size)
+
+
+def row_loads(plan: Plan, costs: np.ndarray, saved: np.ndarray | None = None) -> np.ndarray:
     """The cost of each row, with shape (dp, rows)."""
     loads = np.zeros(plan.row_sizes.shape, np.result_type(costs, np.int64))
     for rank, shard in enumerate(slices_of(plan.row_sizes.sum(axis=1))):
-        np.add.reduceat(costs[plan.samples[shard]], offsets_of(plan.row_sizes[rank])[:-1], out=loads[rank])
+        own = costs[plan.samples[shard]] if saved is None else costs[plan.samples[shard]] - saved[shard]
+        np.add.reduceat(own, offsets_of(plan.row_sizes[rank])[:-1], out=loads[rank])
     return loads
 
 
-def step_loads(plan: Plan, costs: np.ndarray) -> np.ndarray:
+def step_loads(plan: Plan, costs: np.ndarray, saved: np.ndarray | None = None) -> np.ndarray:
     """The cost that each rank bears in each step, with shape (steps, dp)."""
-    loads, steps = row_loads(plan, costs), count_steps(plan)
+    loads, steps = row_loads(plan, costs, saved), count_steps(plan)
     if steps < len(plan.row_steps):
         loads = np.add.reduceat(loads, np.searchsorted(plan.row_steps, np.arange(steps)), axis=1)
     return loads.T
@@ -149,20 +155,20 @@ def fewest_rows(lengths: np.ndarray, max_tokens: int) -> int:
 
 
 def figures_of(plan: Plan, true_lengths: np.ndarray, settings: Json) -> Json:
-    """What balance, check and report say of a plan. `settings` are the shards'. Tokens include the padding."""
+    """What balance, check and report say of a plan. `settings` are the shards'. Tokens are those computed."""
     lengths = padded(true_lengths, settings["pad_to"])
-    rank_tokens, rows = row_loads(plan, lengths).sum(axis=1), plan.row_sizes.size
-    tokens = int(rank_tokens.sum())
+    rank_tokens, rows = row_loads(plan, lengths, plan.shared).sum(axis=1), plan.row_sizes.size
+    tokens, saved = int(rank_tokens.sum()), 0 if plan.shared is None else int(plan.shared.sum())
     idles, shuffled_idles = {}, {}
     for cost in get_args(Cost):
         costs = costs_of(lengths, cost, settings["hidden_size"])
-        idles[cost] = idle(step_loads(plan, costs))
+        idles[cost] = idle(step_loads(plan, costs, saved_costs(plan, cost, settings["hidden_size"])))
         shuffled_idles[cost] = idle(baseline_loads(plan, lengths, costs, settings))
     figures = {
         "samples": len(plan.samples),
         "dropped": {reason: len(ids) for reason, ids in plan.dropped.items()},
         "tokens": tokens,
-        "padding": tokens - int(true_lengths[plan.samples].sum()),
+        "padding": tokens + saved - int(true_lengths[plan.samples].sum()),
         "steps": count_steps(plan),
         "rows": rows,
         "rank_tokens": rank_tokens.tolist(),
@@ -171,8 +177,10 @@ def figures_of(plan: Plan, true_lengths: np.ndarray, settings: Json) -> Json:
         "baseline": "shuffle, then fill rows" if settings["batch_size"] is None else "a plain shuffle",
         "shuffled_idle_percent": shuffled_idles,
     }
+    if plan.shared is not None:
+        figures |= {"saved_tokens": saved, "saved_percent": 100 * saved / (tokens + saved)}
     if max_tokens := settings["max_tokens"]:
-        fewest = fewest_rows(_unparted(plan, lengths), max_tokens)
+        fewest = divide_up(tokens, max_tokens) if saved else fewest_rows(_unparted(plan, lengths), max_tokens)
         figures["fill_percent"] = 100 * tokens / (rows * max_tokens)
         figures["fewest_rows"] = fewest
         figures["rows_above_bound_percent"] = 100 * (rows - fewest) / fewest

@@ -67,7 +67,7 @@ def _pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.
         return None
     if dealt is None and (has_few_items or len(lengths) >= _ITEMS_A_ROW * steps * dp):
         dealt = _deal(lengths, max_tokens, steps * dp, random)
-    return _fill_empty_rows(rows, steps * dp) if dealt is None else dealt
+    return fill_empty_rows(rows, steps * dp) if dealt is None else dealt
 
 
 def _tight_rows(lengths: np.ndarray, max_tokens: int, good_enough: int) -> np.ndarray:
@@ -104,7 +104,7 @@ def _deal(lengths: np.ndarray, max_tokens: int, count: int, random: np.random.Ge
     return rows if sums_by(rows, lengths, count).max() <= max_tokens else None
 
 
-def _fill_empty_rows(rows: np.ndarray, count: int) -> np.ndarray:
+def fill_empty_rows(rows: np.ndarray, count: int) -> np.ndarray:
     """Give each of the new rows up to `count` an item from a row that has several. The last rows are the least full."""
     spare = np.flatnonzero(places_in(rows) > 0)
     new_rows = np.arange(_count(rows), count)

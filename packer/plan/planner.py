@@ -10,7 +10,8 @@ A recipe's phases come one after the other, and each ends as an epoch does.
 3. Hand the parts of each step to the ranks so that the totals are even too (totals.py).
 4. Lay the blocks, and then the epochs, end to end.
 
-Two tools serve all of these: splitting.py makes a split, and swaps.py improves one.
+Two tools serve all of these: splitting.py makes a split, and swaps.py improves one. With --share-prefixes, costs do
+not add up, and folding.py leads 1 to 3.
 
 For example, the lengths 5 9 2 6 4 4 7 1, in shuffled order, on two ranks with --batch-size 2:
 
@@ -23,14 +24,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from packer.arrays import offsets_of, padded, ranges_of, slices_of, stable_order
+from packer.arrays import offsets_of, padded, slices_of, stable_order
 from packer.errors import PackerError, plural
 from packer.model import Plan
 from packer.options import Planning
 from packer.plan.arrange import arrange_batches, arrange_rows
 from packer.plan.draw import draw_batches, shuffled
+from packer.plan.folding import folded, shared_batches, shared_rows
 from packer.plan.inputs import Epoch, Items, Layout, Samples, gather_items
-from packer.plan.measures import costs_of, count_steps, row_loads
+from packer.plan.measures import costs_of, count_steps, row_loads, saved_costs
 from packer.plan.packing import draw_rows
 
 FIRST_EPOCH = Epoch()
@@ -73,9 +75,10 @@ def _plan_blocks(samples: Samples, settings: Planning, epoch: Epoch) -> Iterator
                 layout = _lay_out(some, True, epoch, random)
             if layout is None or (is_last and not len(layout.items) and epoch.is_trained is None):
                 raise _no_plan(items, len(phase), epoch)
-            waiting = chosen[~np.isin(some.first_samples, layout.items.first_samples)]
+            waiting = chosen[~np.isin(some.first_samples, samples.width * layout.items.samples)]
             dropped = {"last": np.sort(items[waiting].samples), "incomplete_group": incomplete} if is_last else {}
-            yield _listed(layout, dropped)
+            plan = _listed(layout, dropped)
+            yield folded(plan, samples.prefixes) if samples.prefixes else plan
 
 
 def _by_phase(items: Items, order: np.ndarray) -> list[np.ndarray]:
@@ -101,13 +104,15 @@ def _lay_out(items: Items, only_full_steps: bool, epoch: Epoch, random: np.rando
     if len(items) < items.settings.dp:
         return nothing if only_full_steps else None
     if items.settings.batch_size is None:
+        if items.data.prefixes:
+            return shared_rows(items, only_full_steps, random)
         if (drawn := draw_rows(items, only_full_steps, random)) is None:
             return None
         return arrange_rows(*drawn) if len(drawn[0]) else nothing
     for some, step_sizes in draw_batches(items, only_full_steps, epoch.last_steps):
         if not len(some):
             return nothing
-        if layout := arrange_batches(some, step_sizes):
+        if layout := (shared_batches if items.data.prefixes else arrange_batches)(some, step_sizes):
             return layout
     return None
 
@@ -120,15 +125,11 @@ def _listed(layout: Layout, dropped: dict[str, np.ndarray]) -> Plan:
     np.maximum.at(rows_a_step, steps, rows_in_part + 1)
     # Rows are numbered through rank 0's shard, then through rank 1's, and so on.
     rows = ranks * rows_a_step.sum() + offsets_of(rows_a_step)[steps] + rows_in_part
-
-    def stored_ids(samples: np.ndarray) -> np.ndarray:
-        return ranges_of(width * samples, np.full(len(samples), width))
-
     return Plan(
-        samples=stored_ids(items.samples[stable_order(rows)]),
+        samples=items.data.stored_ids(items.samples[stable_order(rows)]),
         row_sizes=width * np.bincount(rows).reshape(dp, -1),
         row_steps=np.repeat(np.arange(len(rows_a_step)), rows_a_step),
-        dropped={reason: stored_ids(samples) for reason, samples in dropped.items() if len(samples)},
+        dropped={reason: items.data.stored_ids(samples) for reason, samples in dropped.items() if len(samples)},
         has_pairs=items.data.has_pairs,
     )
 
@@ -139,24 +140,27 @@ def _end_to_end(plans: list[Plan], samples: Samples, settings: Planning) -> Plan
         return plans[0]
     costs = costs_of(padded(samples.lengths, settings.pad_to), settings.cost, settings.hidden_size)
     totals = np.zeros(settings.dp, np.int64)
-    by_rank: list[list[np.ndarray]] = [[] for _ in totals]
+    by_rank: list[list[tuple[Plan, slice]]] = [[] for _ in totals]
     row_sizes, row_steps, steps = [], [], 0
     for plan in plans:
-        loads = row_loads(plan, costs).sum(axis=1)
+        loads = row_loads(plan, costs, saved_costs(plan, settings.cost, settings.hidden_size)).sum(axis=1)
         shard_of_rank = np.empty_like(totals)
         shard_of_rank[np.argsort(totals, kind="stable")] = np.argsort(-loads, kind="stable")
         totals += loads[shard_of_rank]
         shards = slices_of(plan.row_sizes.sum(axis=1))
         for rank, shard in enumerate(shard_of_rank):
-            by_rank[rank].append(plan.samples[shards[shard]])
+            by_rank[rank].append((plan, shards[shard]))
         row_sizes.append(plan.row_sizes[shard_of_rank].astype(np.int32))
         row_steps.append(plan.row_steps + steps)
         steps += count_steps(plan)
 
+    pieces = [piece for shard in by_rank for piece in shard]
+    shared = [plan.shared[own] for plan, own in pieces if plan.shared is not None]
     reasons = dict.fromkeys(reason for plan in plans for reason in plan.dropped)
     return replace(
         plans[0],
-        samples=np.concatenate([ids for shard in by_rank for ids in shard]),
+        samples=np.concatenate([plan.samples[own] for plan, own in pieces]),
+        shared=np.concatenate(shared) if shared else None,
         row_sizes=np.concatenate(row_sizes, axis=1),
         row_steps=np.concatenate(row_steps),
         dropped={

@@ -1,4 +1,4 @@
-"""What the planner is told of tokens/: the lengths, the pairs and the groups."""
+"""What the planner is told of tokens/: the lengths, the pairs, the groups and the prefixes."""
 
 import json
 from collections import defaultdict
@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from packer.errors import PackerError, plural
+from packer.model import Json
 from packer.plan.inputs import Groups, Samples
+from packer.plan.prefixes import read_prefixes
 from packer.store.arrow import view
 from packer.store.kept import TASK_FIELDS
 from packer.store.tokens import TokensFolder
 
 
-def read_samples(tokens: TokensFolder, lengths: np.ndarray, group_by: str | None) -> Samples:
-    groups = None if group_by is None else _read_groups(tokens, group_by)
-    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe, tokens.phases())
+def read_samples(tokens: TokensFolder, lengths: np.ndarray, settings: Json) -> Samples:
+    groups = None if settings["group_by"] is None else _read_groups(tokens, settings["group_by"])
+    prefixes = read_prefixes(tokens, groups.ids if groups else None) if settings["share_prefixes"] else None
+    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe, tokens.phases(), prefixes)
 
 
 def _read_groups(tokens: TokensFolder, field: str) -> Groups:

@@ -41,6 +41,7 @@ class _Rank(NamedTuple):
     number: int
     samples: np.ndarray
     row_sizes: np.ndarray
+    shared: np.ndarray | None
 
 
 def write_shards(
@@ -63,7 +64,10 @@ def write_shards(
     del lengths, trained, row_lengths  # the workers need the memory
 
     shards = slices_of(plan.row_sizes.sum(axis=1))
-    ranks = [_Rank(rank, plan.samples[shard], plan.row_sizes[rank]) for rank, shard in enumerate(shards)]
+    ranks = [
+        _Rank(rank, plan.samples[shard], plan.row_sizes[rank], None if plan.shared is None else plan.shared[shard])
+        for rank, shard in enumerate(shards)
+    ]
     size = divide_up(len(ranks), MOST_TASKS)
     tasks = ((common, ranks[first : first + size]) for first in range(0, len(ranks), size))
     with Workers(workers, options.ray) as pool, closing(pool.run(_write_ranks, tasks)) as results:
@@ -88,9 +92,10 @@ def _batches(maker: RowMaker, rank: _Rank, common: _Common) -> Iterator[pa.Recor
     starts, first_step = offsets_of(rank.row_sizes), common.settings.from_step or 0
     for first in range(0, len(rank.row_sizes), common.batch_rows):
         end = min(first + common.batch_rows, len(rank.row_sizes))
-        samples, steps = rank.samples[starts[first] : starts[end]], common.row_steps[first:end]
+        some, steps = slice(starts[first], starts[end]), common.row_steps[first:end]
+        shared = None if rank.shared is None else rank.shared[some]
         weights = None if common.step_weights is None else common.step_weights[steps]
-        rows = maker.rows(samples, rank.row_sizes[first:end], first_step + steps, weights)
+        rows = maker.rows(rank.samples[some], rank.row_sizes[first:end], first_step + steps, weights, shared)
         trained = numbers(common.step_trained_tokens[steps], np.int64)
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         yield pa.record_batch(columns | {own_column(STEP_TRAINED_TOKENS, maker.tokens.kept): trained})

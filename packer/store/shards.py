@@ -14,6 +14,12 @@ With --pad-to 2 and the pad id 0, the same row is:
     true_lengths [3, 2]
     input_ids    [   7,    8, 9,    0,    4, 6]
     labels       [-100, -100, 9, -100, -100, 6]
+
+With --share-prefixes, a row of the samples 7 8 9 and 7 8 4 6 is:
+
+    shared_lengths [0, 2]
+    seq_lengths    [3, 2]
+    input_ids      [7, 8, 9,   4, 6]
 """
 
 import base64
@@ -40,6 +46,7 @@ from packer.store.tokens import TokensFolder, batch_weights, flat_floats, labels
 
 MAPPED_FILES = 30_000  # Linux allows a process 65,530 mappings
 TRUE_LENGTHS = "true_lengths"
+SHARED_LENGTHS = "shared_lengths"
 STEP_TRAINED_TOKENS = "step_trained_tokens"
 # What a new run has for a flag that the user leaves out. A flag that is not listed has None.
 DEFAULT_SETTINGS: Json = {
@@ -85,25 +92,42 @@ class _TokensFile:
         return self._only_source or PurePath(self._paths[line].as_py()).name.encode()
 
 
+class SampleReader:
+    """Samples in any order. The caller has verified tokens/, and holds the lock that keeps other runs out."""
+
+    def __init__(self, tokens: TokensFolder) -> None:
+        self._starts = tokens.starts
+        self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens, index))
+
+    def places(self, samples: np.ndarray) -> list[tuple[_TokensFile, int]]:
+        """The file of each sample, and its line there."""
+        indexes = np.searchsorted(self._starts, samples, "right") - 1
+        return list(zip(map(self._file, indexes.tolist()), (samples - self._starts[indexes]).tolist(), strict=True))
+
+    def ids(self, samples: np.ndarray) -> list[np.ndarray]:
+        return [file.ids(line) for file, line in self.places(samples)]
+
+
 class RowMaker:
-    """Gathers samples into rows. The caller has verified tokens/, and holds the lock that keeps other runs out."""
+    """Gathers samples into rows."""
 
     def __init__(self, tokens: TokensFolder, pad_to: int, pad_id: int) -> None:
         self.tokens, self.pad_to, self.pad_id = tokens, pad_to, pad_id
-        self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens, index))
+        self._reader = SampleReader(tokens)
 
     def rows(
-        self, samples: np.ndarray, row_sizes: np.ndarray, steps: np.ndarray, step_weights: np.ndarray | None = None
+        self,
+        samples: np.ndarray,
+        row_sizes: np.ndarray,
+        steps: np.ndarray,
+        step_weights: np.ndarray | None = None,
+        shared: np.ndarray | None = None,
     ) -> pa.RecordBatch:
         """Row i holds the next `row_sizes[i]` of `samples`, and belongs to `steps[i]`, which weighs `step_weights[i]`.
 
-        Tokens with no weights but 0 and 1 need no `step_weights`.
+        Tokens with no weights but 0 and 1 need no `step_weights`. Each sample leaves out its first `shared` tokens.
         """
-        indexes = np.searchsorted(self.tokens.starts, samples, "right") - 1
-        files = map(self._file, indexes.tolist())
-        lines = (samples - self.tokens.starts[indexes]).tolist()
-        places = list(zip(files, lines, strict=True))
-
+        places = self._reader.places(samples)
         ids = [file.ids(line) for file, line in places]
         spans = [file.spans(line) for file, line in places]
         lengths = np.fromiter(map(len, ids), np.int64)
@@ -111,6 +135,10 @@ class RowMaker:
         all_ids = np.concatenate(ids)
         labels = labels_of(all_ids, lengths, np.concatenate(spans), span_counts)
 
+        own: np.ndarray | slice = slice(None)
+        if shared is not None:
+            own, lengths = ranges_of(offsets_of(lengths)[:-1] + shared, lengths - shared), lengths - shared
+        all_ids, labels = all_ids[own], labels[own]
         seq_lengths = padded(lengths, self.pad_to)
         if self.pad_to > 1:
             all_ids = _pad(all_ids, lengths, seq_lengths, self.pad_id)
@@ -129,9 +157,11 @@ class RowMaker:
         columns[own_column("sources", kept)] = lists(sources, row_sizes)
         if step_weights is not None:
             weights = np.concatenate([batch_weights(file.batch.slice(line, 1)) for file, line in places])
-            weights = _pad(weights, lengths, seq_lengths, 0)
+            weights = _pad(weights[own], lengths, seq_lengths, 0)
             columns[own_column("loss_weights", kept)] = lists(numbers(weights, np.float32), row_lengths)
             columns[own_column("step_weight", kept)] = numbers(step_weights, np.float64)
+        if shared is not None:
+            columns[own_column(SHARED_LENGTHS, kept)] = lists(numbers(shared), row_sizes)
         if self.pad_to > 1:
             columns[TRUE_LENGTHS] = lists(numbers(lengths), row_sizes)
         for name in kept:
@@ -176,6 +206,7 @@ class ShardsFolder:
         self.manifest = read_manifest(self.path)
         self.settings: Json = self.manifest["settings"]
         self.pad_to: int = self.settings["pad_to"]
+        self.shares: bool = self.settings["share_prefixes"]
         # Steps are numbered from the start of the run, which --from-step leaves behind.
         self.first_step: int = self.settings["from_step"] or 0
         self.end_step: int = self.first_step + self.manifest["counts"]["steps"]
@@ -252,6 +283,10 @@ class ShardsFolder:
         """The length of each sample of these rows, without its padding."""
         return flat(rows.column(TRUE_LENGTHS if self.pad_to > 1 else "seq_lengths"))
 
+    def shared_lengths(self, rows: pa.RecordBatch) -> np.ndarray:
+        """How many tokens each sample of these rows takes from the one before it."""
+        return flat(rows.column(own_column(SHARED_LENGTHS, self.kept))) if self.shares else 0 * self.true_lengths(rows)
+
     def loss_weights(self, rows: pa.RecordBatch) -> np.ndarray:
         """The weight of each token of these rows, in line with their labels."""
         if self.is_weighted:
@@ -282,14 +317,16 @@ class ShardsFolder:
 
     def plan(self) -> Plan:
         """As the files have it, but with its steps counted from 0. The files must agree on the steps."""
-        samples, sizes = [], []
+        samples, sizes, shared = [], [], list[np.ndarray]()
         for rank in range(self.dp):
             batches = self.batches(rank)
             samples.append(np.concatenate([flat(batch.column("sample_ids")) for batch in batches]))
             sizes.append(np.concatenate([sizes_of(batch.column("sample_ids")) for batch in batches]))
+            shared += map(self.shared_lengths, batches) if self.shares else []
         dropped = {reason: np.array(ids, np.int64) for reason, ids in self.manifest["dropped"].items()}
         steps = steps_of(batches) - self.first_step
-        return Plan(np.concatenate(samples), np.stack(sizes), steps, dropped, self.task == "dpo")
+        taken = np.concatenate(shared) if shared else None
+        return Plan(np.concatenate(samples), np.stack(sizes), steps, dropped, self.task == "dpo", taken)
 
 
 def replaced(place: str) -> PackerError:

@@ -15,7 +15,7 @@ LACKED: dict[str, Json] = {
         "stops": None,  # stops.py then finds them in the samples
     },
     "shards": {
-        "settings": {"pad_to": 1, "epochs": 1, "from_step": None},
+        "settings": {"pad_to": 1, "epochs": 1, "from_step": None, "share_prefixes": False},
         "task": "sft",
         "architecture": None,
         "epoch_starts": [0],
@@ -49,6 +49,8 @@ def upgraded(kind: str, stored: Json) -> Json:
         first_step = today["epoch_starts"][today["resumed"]["epoch"]]
         trained = sum(today["trained_tokens_by_step"][first_step : today["settings"]["from_step"]])
         today["resumed"] = {"last_steps": [], "trained_tokens": trained} | today["resumed"]
+        earlier = today["resumed"]["earlier_settings"]
+        today["resumed"]["earlier_settings"] = [_filled(settings, LACKED[kind]["settings"]) for settings in earlier]
     return today
 
 

@@ -126,7 +126,7 @@ def _require_served(to: Target, folder: TokensFolder | ShardsFolder) -> None:
             f"{root}: has loss weights other than 0 and 1, which the trainer of --to {to} would ignore.",
             "Train with packer.trainers or packer.ShardDataset(model=...), or export --to jsonl.",
         )
-    if isinstance(folder, ShardsFolder) and "shared_lengths" in {*folder.batches(0)[0].schema.names} - {*folder.kept}:
+    if isinstance(folder, ShardsFolder) and folder.shares:
         raise PackerError(
             f"{folder.path}: its samples share prefixes, and in an export they would train without them.",
             "Train with packer.trainers or packer.ShardDataset(model=...), or balance without --share-prefixes.",

@@ -22,10 +22,10 @@ def form_without_model(shards: ShardsFolder, padded: bool, proved_apart: bool) -
     return Form(padded, single=not shards.is_packed, causal_types=is_paligemma)
 
 
-def form_for(model: Any, shards: ShardsFolder, shares: bool, padded: bool) -> Form:
+def form_for(model: Any, shards: ShardsFolder, padded: bool) -> Form:
     """Every rank runs the same forward passes, as FSDP needs, and goes on only by what all have found."""
     require_module(model)
-    config = config_of(model)
+    config, shares = config_of(model), shards.shares
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     is_paligemma = config is not None and config_of(model, whole=True).model_type == "paligemma"
     form = Form(padded, single=not shards.is_packed, for_images="mrope_section" in rope, causal_types=is_paligemma)

@@ -15,7 +15,7 @@ from packer.store.arrow import flat
 from packer.store.download import RemoteShards
 from packer.store.manifest import MANIFEST, PARTS
 from packer.store.remote import Remote
-from packer.store.shards import Shard, ShardsFolder, balance_commands, own_column
+from packer.store.shards import Shard, ShardsFolder, balance_commands
 from packer.train.fitting import form_for, form_without_model
 from packer.train.layout import Layout, torch
 from packer.train.order import Order, Position, can_repeat, command_to_extend, position_in, state_of, steps_of_epoch
@@ -78,11 +78,9 @@ class ShardDataset(torch.utils.data.IterableDataset):
         self._ended = _Shared(1)  # set once a pass that is not one whole epoch has given its last row
         self._reached: Position | None = None  # by the pass that this process is making
 
-        self._shared_column = own_column("shared_lengths", shards.kept)
-        self._shares = self._shared_column in self._stored_row(0).schema.names
         if model is not None:
-            self._form = form_for(model, shards, self._shares, padded)
-        elif self._shares:
+            self._form = form_for(model, shards, padded)
+        elif shards.shares:
             raise PackerError(
                 f"{shards.place}: has rows with shared prefixes, which plain attention would run wrongly.",
                 "Pass model= to ShardDataset, or balance again without --share-prefixes.",
@@ -245,16 +243,15 @@ class ShardDataset(torch.utils.data.IterableDataset):
         def column(name: str) -> np.ndarray:
             return flat(row.column(name)).astype(np.int64)
 
-        lengths = column("seq_lengths")
         return Layout(
             self._form,
             self.shards.manifest["pad_id"],
             ids=column("input_ids"),
             labels=column("labels"),
             weights=self.shards.loss_weights(row),
-            lengths=lengths,
+            lengths=column("seq_lengths"),
             true_lengths=self.shards.true_lengths(row),
-            shared=column(self._shared_column) if self._shares else 0 * lengths,
+            shared=self.shards.shared_lengths(row).astype(np.int64),
         )
 
 

@@ -17,7 +17,7 @@ import packer
 from packer.train.layout import Form, Layout
 from packer.train.rows import Row
 from tests.extras.architectures import tiny
-from tests.extras.folding import balance_folded, fold, logprobs_alone
+from tests.extras.folding import fold, logprobs_alone
 from tests.support import labels_of, read_samples, tokenized
 
 SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
@@ -95,7 +95,7 @@ def out(tmp_path_factory):
     folder, start = tmp_path_factory.mktemp("shared"), list(range(20, 30))
     records = [{"input_ids": start + [40 + n] * n, "loss_mask": [0] * 10 + [1] * n} for n in (3, 6, 4)]
     tokenized(folder, records)
-    balance_folded(folder / "packed", dp=1, batch_size=3, pad_to=4)
+    packer.balance(folder / "packed", dp=1, batch_size=3, share_prefixes=True)
     return folder / "packed"
 
 

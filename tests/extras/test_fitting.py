@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 import packer
 from tests.extras.architectures import tiny, tiny_config
-from tests.extras.folding import balance_folded, logprobs_alone
+from tests.extras.folding import logprobs_alone
 from tests.extras.launch import launch
 from tests.extras.test_architectures import folder_for
 from tests.promises.record import RELEASED
@@ -167,7 +167,7 @@ def test_two_ranks_learn_as_one_process_does_from_single_samples(tmp_path):
     for name in "packed", "shared":
         shutil.copytree(tmp_path / "mixture" / "train", tmp_path / name)
     packer.balance(tmp_path / "packed", dp=2, batch_size=3, max_tokens=70)
-    balance_folded(tmp_path / "shared", dp=2, batch_size=3, max_tokens=70)
+    packer.balance(tmp_path / "shared", dp=2, batch_size=3, max_tokens=70, share_prefixes=True)
     assert any(any(row["shared_lengths"]) for row in read_shards(tmp_path / "shared")[0])
     launch(train_rank, tmp_path)
     ranks = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)]

@@ -16,7 +16,6 @@ import yaml
 
 import packer
 import packer.trainers
-from tests.extras.folding import balance_folded
 from tests.extras.launch import launch
 from tests.extras.planned_ranks import (
     OTHER_LOSSES,
@@ -175,15 +174,16 @@ def test_a_role_weighs_its_tokens_and_a_mixture_of_experts_keeps_its_own_loss(na
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_rows_with_shared_prefixes_teach_the_same_in_fewer_tokens(name, tmp_path):
-    tokenized(tmp_path, records(TASKS[name], "long", 6), task=TASKS[name], tokenizer=TINY)
-    runs = []
-    for balance in (packer.balance, balance_folded):
-        balance(tmp_path / "packed", dp=1, batch_size=4)
-        runs.append(outcome(trainer_for(name, tmp_path / "packed", tmp_path)))
-    plain, shared = runs
-    assert_same_weights(shared, plain["end"])
-    assert shared["logs"][-1]["num_tokens"] < plain["logs"][-1]["num_tokens"]
+def test_rows_with_shared_prefixes_teach_what_the_samples_of_the_unshared_plan_do_alone(name, tmp_path):
+    data, out = write_jsonl(tmp_path / "any-long.jsonl", records(TASKS[name], "long", 6)), tmp_path / "packed"
+    packer.tokenize(data, out=out, task=TASKS[name], tokenizer=TINY)
+    plain, steps = packer.balance(out, dp=1, batch_size=4), planned_steps(out)
+    packer.balance(out, dp=1, batch_size=4, share_prefixes=True)
+    found = outcome(trainer_for(name, out, tmp_path))
+    alone = Alone(name, "plain", found["start"])
+    alone.train((planned_steps(out) if name == "KTOTrainer" else steps).values())  # KTO's loss reads a row's order
+    assert_same_weights(found, alone.model.state_dict())
+    assert found["logs"][-1]["num_tokens"] < plain["tokens"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "bert"])

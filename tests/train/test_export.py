@@ -8,7 +8,6 @@ import pytest
 
 import packer
 from packer import PackerError
-from packer.store.shards import ShardsFolder
 from tests.mix.support import built, chats
 from tests.support import (
     cli,
@@ -113,13 +112,9 @@ def test_a_kept_field_keeps_its_name_beside_the_sources(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["trl", "hf", "megatron", "axolotl", "llamafactory", "jsonl"])
-def test_no_export_takes_rows_with_shared_prefixes(target, out, tmp_path, monkeypatch):
-    plain = ShardsFolder.batches
-
-    def sharing(shards, rank):
-        return [batch.append_column("shared_lengths", batch["seq_lengths"]) for batch in plain(shards, rank)]
-
-    monkeypatch.setattr(ShardsFolder, "batches", sharing)
+def test_no_export_takes_rows_with_shared_prefixes(target, out, tmp_path):
+    out = shutil.copytree(out, tmp_path / "shared")
+    packer.balance(out, dp=2, share_prefixes=True)
     with pytest.raises(PackerError, match="share prefixes"):
         packer.export(out, to=target, out=tmp_path / "train.parquet")
 
