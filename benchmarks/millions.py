@@ -24,7 +24,7 @@ MODES = ["--dp 8 --max-tokens 96 --cost flops --pad-to 2", "--dp 8 --batch-size 
 
 def measure(folder: Path, samples: int = SAMPLES, modes: list[str] = MODES) -> Iterator[Line]:
     small = _one_file(folder)
-    large = _repeated(small, folder / "large", samples // SAMPLES_A_FILE)
+    large = repeated(small, folder / "large", samples // SAMPLES_A_FILE)
     for flags in modes:
         shutil.rmtree(large / "shards", ignore_errors=True)
         run = process.packer("balance", large, *flags.split(), "--workers", 2)
@@ -47,13 +47,12 @@ def _one_file(folder: Path) -> Path:
     return folder / "small"
 
 
-def _repeated(small: Path, large: Path, times: int) -> Path:
+def repeated(small: Path, large: Path, times: int) -> Path:
     shutil.copytree(small, large)
     manifest = read_manifest(large / "tokens")
-    (first,) = manifest["files"]
-    manifest["files"] = [first | {"name": f"{copy:08}.arrow"} for copy in range(times)]
-    for file in manifest["files"][1:]:
-        (large / "tokens" / file["name"]).hardlink_to(large / "tokens" / first["name"])
+    for number, file in enumerate(manifest["files"] * (times - 1)):
+        manifest["files"].append(file | {"name": f"copy-{number:08}.arrow"})
+        (large / "tokens" / manifest["files"][-1]["name"]).hardlink_to(large / "tokens" / file["name"])
     write_manifest(large / "tokens", "tokens", manifest)
     return large
 
