@@ -15,6 +15,7 @@ from packer.plan.swaps import opponents
 _ROUNDS = 64
 _PATIENCE = 12  # rounds in which a step's heaviest part gets no lighter
 _OFFERS = 8  # of each part, in a round
+_DRAWS = 4  # for each offer
 _EVEN_ENOUGH = 1.002  # a step's heaviest load, over its mean
 
 
@@ -99,11 +100,13 @@ def _swapped(
     # The items part by part, and -1 for the places before the first and after the last.
     listed, its_parts = np.append(keys % count, -1), np.append(keys // count, -1)
     starts, ends = np.searchsorted(keys, [sides * count, (sides + 1) * count])
-    run = np.minimum(random.geometric(0.5, starts[0].shape), (ends - starts).min(axis=0))
-    at = random.integers(starts, ends - run + 1, (*pairs.shape, _OFFERS))
-    firsts, lasts = listed[at], listed[at + run - 1]
     saved = sharing.saved(np.where(np.roll(its_parts, 1) == its_parts, np.roll(listed, 1), -1), listed)
     sums = (sharing.alone[:, listed] - saved).cumsum(axis=1)
+    run = np.minimum(random.geometric(1 / 3, starts[0].shape), (ends - starts).min(axis=0))
+    # Of a few runs at random, one is offered: that which shares least with what stays.
+    drawn = random.integers(starts, ends - run + 1, (_DRAWS, *pairs.shape, _OFFERS))
+    at = np.choose((saved[0, drawn] + saved[0, drawn + run]).argmin(axis=0), drawn)
+    firsts, lasts = listed[at], listed[at + run - 1]
     alone = sharing.alone[:, firsts] + sums[:, at + run - 1] - sums[:, at]
 
     def added_to(part: np.ndarray) -> np.ndarray:
