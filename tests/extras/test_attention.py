@@ -110,7 +110,7 @@ def test_the_loaders_rows_run_on_the_model_and_its_copy_which_generate_and_save_
     generate = partial(model.generate, torch.tensor([[5, 6, 7]]), max_new_tokens=5)
     generated, config = generate(), copy.deepcopy(model.config)
     (row,) = torch.utils.data.DataLoader(packer.ShardDataset(out, model=model), batch_size=None, num_workers=1)
-    assert row.inputs["input_ids"].numel() == 3 * 16 - 2 * 9
+    assert row.inputs["input_ids"].numel() == 13 + 16 + 14 - 2 * 9
     expected = sums_alone(model, samples_of(row, out))
     torch.testing.assert_close(model(**row.inputs, num_items_in_batch=1).loss, -expected.sum())
     packer.assert_samples_apart(model, row)
