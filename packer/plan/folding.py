@@ -27,6 +27,7 @@ from packer.plan.totals import Leeway, assign_ranks
 # packing.py fills rows better and faster than filling.py, but only by lengths that add up. It is used unless a step
 # would compute less than this share of those lengths.
 _NEARLY_ALL = 0.95
+_RECUTS = 4
 
 
 def folded(plan: Plan, prefixes: Prefixes) -> Plan:
@@ -112,11 +113,12 @@ def shared_batches(items: Items, step_sizes: np.ndarray) -> Layout | None:
     if not (cut := _cut(singles, parts.repeat(sizes))):  # a rank needs more rows than another has samples
         return arrange_batches(items, step_sizes)
     # The cuts repeat prefixes, on some ranks more than on others. So level again, and keep what is better.
-    other_parts = level_shared(sharing, parts, extra=cut.loads - loads)
-    if other := _cut(singles, other_parts.repeat(sizes)):
-        is_better = _heaviest(other.loads, dp) < _heaviest(cut.loads, dp)
-        parts = np.where(is_better[steps], other_parts, parts)
-        cut = _cut(singles, parts.repeat(sizes)) or cut
+    for turn in range(_RECUTS):
+        other_parts = level_shared(sharing, parts, cut.loads - sharing.loads(parts, count), seed=1 + turn)
+        if other := _cut(singles, other_parts.repeat(sizes)):
+            is_better = _heaviest(other.loads, dp) < _heaviest(cut.loads, dp)
+            parts = np.where(is_better[steps], other_parts, parts)
+            cut = _cut(singles, parts.repeat(sizes)) or cut
     return Layout(sharing.items, _seats(cut.loads, settings)[parts], cut.rows)
 
 

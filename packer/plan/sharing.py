@@ -50,12 +50,12 @@ class Sharing:
         return np.stack([sums_by(parts[items], line, count) for line in own])
 
 
-def level_shared(sharing: Sharing, parts: np.ndarray, extra: np.ndarray | int = 0) -> np.ndarray:
+def level_shared(sharing: Sharing, parts: np.ndarray, extra: np.ndarray | int = 0, seed: int = 0) -> np.ndarray:
     """Swap items between the parts of each step. A swap stands only if the true loads bear it out.
 
     `extra` is what each part costs beyond its items.
     """
-    settings, random = sharing.settings, np.random.default_rng(0)
+    settings, random = sharing.settings, np.random.default_rng(seed)
     dp, count = settings.dp, int(parts.max()) + 1
     loads, stalled = sharing.loads(parts, count) + extra, np.zeros(count // dp, np.int64)
     by_step = loads[1].reshape(-1, dp)  # a view, which follows the swaps
