@@ -70,5 +70,5 @@ def require_no_url(name: str, path: str | Path) -> None:
         raise UsageError(
             f"{name} {url[1]}://{url[2]} looks like a URL, but must be a path on a file system.".lstrip(),
             "Name a local or mounted path, and copy the files to or from there. A URL, given as text, works only for "
-            "an input, for ShardDataset, and for --out of `packer export` and `packer build`.",
+            "an input, for a build that is only read, and for --out of `packer export` and `packer build`.",
         )

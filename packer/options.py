@@ -120,6 +120,7 @@ def _columns(columns: dict[str, list[str]]) -> dict[str, list[str]]:
     return columns
 
 
+CHANGES = ("ids_changed", "mask_changed", "weights_changed", "added", "removed")
 Count = Annotated[int, Kind(at_least=1)]
 Index = Annotated[int, Kind(at_least=0)]
 Percent = Annotated[float, Kind(at_least=0)]
@@ -144,8 +145,8 @@ Progress = Annotated[Callable[..., None], Kind("a function")]
 
 
 class OnFolder(Options):
-    dir: LocalPath = argument(
-        Path(DEFAULT_FOLDER), "DIR", "An output folder of `packer tokenize`, or a part of a build, such as OUT/train."
+    dir: Place = argument(
+        DEFAULT_FOLDER, "DIR|URL", "The output folder of `packer tokenize`, a build, or a part of one."
     )
 
 
@@ -383,7 +384,7 @@ class Selection(Options):
 
     sample: Index | None = option(None, "ID", "Show the sample with this id. Ids start at 0.")
     line: Annotated[str | int, Kind(check=_line)] | None = option(
-        None, "[FILE:]N", "Show what became of this line of the input."
+        None, "[FILE:]N", "Show what became of this line or record. FILE may be the name of a recipe's source."
     )
     rank: Index | None = option(None, "R", "Show what this rank trains in the step of --step.")
     step: Index | None = option(None, "S", "The step to show, with --rank. Steps start at 0.")
@@ -421,11 +422,13 @@ class Tokenize(Settings, OnCluster, Trusting):
     )
 
 
-class Balance(Planning, OnFolder, OnCluster):
+class Balance(Planning, OnCluster):
     """Write one shard for each rank, so that all ranks have the same work at every step.
 
     Example: packer balance --dp 8 --max-tokens 8192 --cost flops
     """
+
+    dir: LocalPath = argument(Path(DEFAULT_FOLDER), "DIR", "An output folder. A build stands for its training part.")
 
 
 class Check(Gates, OnFolder, OnCores):
@@ -454,7 +457,7 @@ class Inspect(Selection, Settings, Trusting):
     """
 
     lacks: ClassVar = ("keep", "skip_invalid")
-    path: Place = argument(DEFAULT_FOLDER, "DIR|DATA", "An output folder, or raw data to preview.")
+    path: Place = argument(DEFAULT_FOLDER, "DIR|DATA", "An output folder, a build, or raw data to preview.")
     tokens: bool = option(False, None, "List each token: position, id, role, label and text.")
 
 
@@ -484,8 +487,11 @@ class Diff(OnCores):
     Example: packer diff before after --markdown comment.md
     """
 
-    old: LocalPath = argument(REQUIRED, "OLD", "The output folder of `packer tokenize` or `packer build`.")
-    new: LocalPath = argument(REQUIRED, "NEW", "The output folder to compare with it.")
+    old: Place = argument(REQUIRED, "OLD", "The output folder of `packer tokenize`, a build, or the URL of a build.")
+    new: Place = argument(REQUIRED, "NEW", "The output folder to compare with it.")
+    fail_on: list[Annotated[str, Kind(choices=CHANGES)]] = option(
+        [], "KIND", f"Exit with 1 only for this kind of change. The kinds are {', '.join(CHANGES)}."
+    )
 
 
 class Export(OnFolder):

@@ -18,7 +18,7 @@ from packer.audit.differences import example_of, setting_differences, template_l
 from packer.audit.find.texts import mixed
 from packer.audit.samples import is_preferred, span_starts
 from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
-from packer.options import Diff
+from packer.options import CHANGES, Diff
 from packer.store.arrow import flat, map_verified, sizes_of, view
 from packer.store.builds import on_disk, parts_of
 from packer.store.tokens import TokensFolder, batch_labels, batch_weights, has_weights, sample_weights
@@ -57,6 +57,8 @@ def _diff(old: Path, new: Path, options: Diff) -> Json:
     changes = _match(before.samples, after.samples)
     counts = {name: max(map(len, change)) for name, change in changes.items()}
     return {
+        "ok": not any(counts[kind] for kind in options.fail_on or CHANGES),
+        "fail_on": options.fail_on,
         "alike": len(before.samples.ids) == len(after.samples.ids) == counts["same"],
         "old": str(old),
         "new": str(new),

@@ -32,7 +32,7 @@ from packer.store.shards import ShardsFolder
 from packer.store.staging import WORK
 from packer.store.tokenizer import Vocabulary, spelled_end_to_end
 from packer.store.tokens import TokensFolder, spans_of
-from packer.urls import is_url
+from packer.urls import is_url, without_credentials
 from packer.warning_table import COMPARING, Warn
 
 MOST_REJECTED = 5  # after which a preview stops
@@ -64,7 +64,7 @@ def inspect(options: Inspect) -> Json:
 def is_raw_data(name: str, has_options: bool) -> bool:
     """A name that is not on disk and has no suffix is a missing output folder, unless tokenize's options are given."""
     if is_url(name):
-        return bool(has_options or DATA_NAME.search(name) or not listed_files(Remote(name)))
+        return bool(has_options or DATA_NAME.search(without_credentials(name)) or not listed_files(Remote(name)))
     path = Path(name)
     if any((path / part).exists() for part in ("tokens", "shards", WORK, f"{PARTS[0]}/tokens")):
         return False

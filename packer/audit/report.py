@@ -46,15 +46,13 @@ def report(options: Report) -> Json:
 
 def _report(root: Path, options: Report) -> Json:
     path, survey = options.out, Survey(root, options)
-    folder = (
-        shown(str(options.dir)).rstrip("/") if is_url(options.dir) else str(root.absolute())
-    )  # true from any folder
+    folder = shown(options.dir).rstrip("/") if is_url(options.dir) else str(root.absolute())  # true from any folder
     balance = survey.balance()
     figures = survey.figures(balance)
     viewer = _Viewer(survey, figures)
     words = answers.Answers(figures, folder)
     page = _template().render(
-        folder=shown(str(options.dir)),
+        folder=shown(options.dir),
         rejected_file=f"{folder}/{survey.tokens.root.relative_to(root) / REJECTED}",
         stats=figures,
         answers=words,

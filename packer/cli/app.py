@@ -149,7 +149,7 @@ def _run(command: type[Options], given: dict[str, Any], printing: Printing) -> N
         print_json(result)
     else:
         COMMANDS[command](result, asked)
-    raise typer.Exit(0 if result.get("ok", result.get("alike", True)) else 1)
+    raise typer.Exit(0 if result.get("ok", True) else 1)
 
 
 def _uses_default_tokenizer(asked: Options) -> bool:

@@ -15,7 +15,7 @@ MOST_FAILURES = 20  # in Markdown, which has to fit a comment
 
 
 def print_check(result: dict[str, Any], options: Check) -> None:
-    say(f"{shown(str(options.dir))}: {'passed' if result['ok'] else 'FAILED'}{_scope(result, options.tokens_only)}")
+    say(f"{shown(options.dir)}: {'passed' if result['ok'] else 'FAILED'}{_scope(result, options.tokens_only)}")
     if "records" in result:
         print_table(
             [
@@ -37,7 +37,7 @@ def print_findings(found: dict[str, Any], not_checked: dict[str, Any], folder: s
         say(f"  {name}{weight}: {plural(warning['samples'], 'sample')}, first at {visible_line(warning['first'])}")
         say_wrapped(warning["meaning"], indent=4)
         say_wrapped(f"Fix: {warning['fix']}", indent=4)
-        say(f"    See: {command_on(shown(str(folder)), 'inspect', '--warning', name)}")
+        say(f"    See: {command_on(shown(folder), 'inspect', '--warning', name)}")
     for sentence in not_checked_sentences(not_checked):
         say_wrapped(sentence)
 

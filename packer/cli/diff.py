@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from packer import options
 from packer.cli import markdown
 from packer.cli.output import print_table, say
-from packer.errors import plural
+from packer.errors import plural, record_at
 from packer.visible import times, visible_line
 
-KINDS = ("same", "ids_changed", "mask_changed", "weights_changed", "added", "removed")
-CHANGES = {name: name.replace("_", " ") for name in KINDS}
+KINDS = {name: name.replace("_", " ") for name in ("same", *options.CHANGES)}
 TOTALS = {"samples": "samples", "tokens": "tokens", "trained_tokens": "trained tokens", "rejected": "rejected records"}
 TOTALS |= {"weight": "sum of weights"}
 BY_LINE = (
@@ -62,14 +62,15 @@ def _sections(result: dict[str, Any]) -> Iterator[tuple[str, list[tuple], list[s
         totals |= {f"rejected as {reason}": its for reason, its in result["rejected_by_reason"].items()}
         yield "", [("total", "old", "new"), *((name, its["old"], its["new"]) for name, its in totals.items())], []
     for example in result["examples"]:
-        yield f"An example ({CHANGES[example['change']]}):", [], _example_lines(example)
+        yield f"An example ({KINDS[example['change']]}):", [], _example_lines(example)
 
 
 def _verdict(result: dict[str, Any]) -> str:
     if result["alike"]:
         return f"the samples are alike ({result['same']:,} compared)."
-    counts = (f"{result[key]:,} {words}" for key, words in CHANGES.items() if result[key])
-    return f"the samples differ ({', '.join(counts)})."
+    counts = (f"{result[key]:,} {words}" for key, words in KINDS.items() if result[key])
+    gate = f" That {'passes' if result['ok'] else 'fails'} the gate on {', '.join(result['fail_on'])}."
+    return f"the samples differ ({', '.join(counts)}).{gate if result['fail_on'] else ''}"
 
 
 def _difference_rows(result: dict[str, Any]) -> list[tuple[str, str, str]]:
@@ -98,7 +99,7 @@ def _source_table(result: dict[str, Any]) -> list[tuple[Any, ...]]:
         rows[MOST_ROWS:] = [(plural(len(rest), "more source"), *map(sum, list(zip(*rest, strict=True))[1:]))]
     if len(rows) > 1:
         rows.append(("all", *(result[kind] for kind in kinds)))
-    return [("source", *(CHANGES[kind] for kind in kinds)), *rows]
+    return [("source", *(KINDS[kind] for kind in kinds)), *rows]
 
 
 def _example_lines(example: dict[str, Any]) -> list[str]:
@@ -106,7 +107,7 @@ def _example_lines(example: dict[str, Any]) -> list[str]:
     sides = {side: example[side] for side in ("old", "new") if example[side]}
     lines = []
     for side, sample in sides.items():
-        place = f"{_short(sample['source'], from_end=True)}:{sample['line']}, sample {sample['sample']}"
+        place = f"{_short(record_at(sample['source'], sample['line']), from_end=True)}, sample {sample['sample']}"
         part = f" of {sample['part']}" if sample["part"] else ""
         lines.append(f"{side}: {place}{part}, with loss on {', '.join(sample['trained_roles'])}")
     passages = list(zip(*(sample["passages"] for sample in sides.values()), strict=True))

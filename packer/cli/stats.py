@@ -16,7 +16,7 @@ REJECTED_EXAMPLES = 3  # of each reason
 def print_stats(result: dict[str, Any], options: Stats) -> None:
     from packer.audit.answers import IDLE, Answers
 
-    answers = Answers(result, shown(str(options.dir)))
+    answers = Answers(result, shown(options.dir))
     samples, tokens = plural(result["samples"], "sample"), plural(result["tokens"], "token")
     say(f"{samples}, {tokens}, {result['trained_tokens']:,} of them trained")
     verdict = answers.verdict()

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 import packer
 from packer.cli import diff as diff_cli
 from packer.cli import markdown
-from tests.audit.diff.support import made
+from tests.audit.diff.support import made, template
 from tests.mix.support import chats
 from tests.support import COMMAND, assistant, chat, cli, cli_json, user, write_jsonl
 
@@ -57,7 +57,22 @@ def test_a_comment_fits_however_much_differs(letter, tmp_path):
     long = letter * 5000
     result["differences"] = [{"name": long, "old": long, "new": [long]}] * 500
     result["template_diff"] = [long] * 500
-    result["sources"] = {f"{number}{long}": dict.fromkeys(diff_cli.CHANGES, 1) for number in range(500)}
+    result["sources"] = {f"{number}{long}": dict.fromkeys(diff_cli.KINDS, 1) for number in range(500)}
     result["examples"] *= 500
     comment = "\n\n".join(diff_cli.diff_as_markdown(result))
     assert len(comment) < 60_000 and "did not fit" in comment and "475 more sources" in comment
+
+
+def test_a_gate_fails_only_on_its_kinds_of_change(tmp_path):
+    old, more = made(tmp_path, "old", chats(2)), made(tmp_path, "more", chats(3))
+    remasked = made(tmp_path, "remasked", chats(2), train_on="all", system="New.")
+    gate = ["--fail-on", "mask_changed", "--fail-on", "removed"]
+    assert "passes the gate on mask_changed, removed" in cli("diff", old, more, *gate).stdout
+    assert "fails the gate" in cli("diff", more, old, *gate, status=1).stdout
+    assert not packer.diff(old, remasked, fail_on=["mask_changed"])["ok"]
+    assert "mask_changed" in cli("diff", old, more, "--fail-on", "masks", status=2).stderr
+
+
+def test_no_changed_line_of_a_template_is_blank(tmp_path):
+    old, *others = (made(tmp_path, f"{count}", chats(1), template() + "\n" * count) for count in range(3))
+    assert [packer.diff(old, new)["template_diff"] for new in others] == [[], ["+ ↵"]]

@@ -20,6 +20,7 @@ from werkzeug.serving import make_server
 
 import packer
 from packer import PackerError
+from tests.mix.support import chats, write_recipe
 from tests.store.remote.support import TINY, Proxy, laid_out, objects, put, serving, two_parts, upload_build
 from tests.store.remote.test_inputs import NAMES, TREE, outcome
 from tests.support import assistant, chat, contents, read_samples, read_shards, rollout, user
@@ -89,6 +90,14 @@ def test_s3_gives_what_the_same_local_files_give(bucket, server, tmp_path):
     for names in (*NAMES, "plain/?ttp_log.jsonl", "*t/*.jsonl"):
         assert outcome(bucket, names, tmp_path) == outcome(tmp_path / "local", names, tmp_path), names
     assert outcome(bucket, "plain/te", tmp_path).startswith("plain/te: no such file or folder.")
+
+
+def test_a_build_is_checked_in_its_bucket_and_downloaded_once(bucket, server, tmp_path):
+    recipe = write_recipe(tmp_path, {"a": chats(20)}, validation=0.2)
+    assert packer.build(recipe, out=f"{bucket}/mix", workers=1)["ok"]
+    server.requests.clear()
+    assert packer.check(f"{bucket}/mix")["ok"] and packer.inspect(f"{bucket}/mix", line="a:3")["samples"]
+    assert downloads(server, "train/tokens/0") == ["00000000.arrow"]
 
 
 def test_a_broken_download_goes_on_if_it_can_and_is_an_error_if_not(bucket, server, tmp_path):

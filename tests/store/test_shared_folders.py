@@ -172,9 +172,7 @@ def test_code_that_a_tokenizer_folder_names_is_not_run(outside):
 @pytest.mark.parametrize("url", ["s3://bucket/x", "gs://bucket", "https://example.invalid/x", "simplecache::s3://b/x"])
 def test_a_url_is_no_output_folder(url, tmp_path):
     before = set(tmp_path.rglob("*"))
-    writers = [f"{TOKENIZE} --out", "report groups --out"]
-    readers = ["balance --dp 2", "check", "stats", "report", "export --to trl --out t.parquet"]
-    for command in writers + readers:
+    for command in (f"{TOKENIZE} --out", "report groups --out", "balance --dp 2"):
         outcome = run(f"{command} {url}")
         assert outcome["status"] == 2 and f"{url} looks like a URL" in outcome["result"]["error"], (command, outcome)
     with pytest.raises(PackerError, match="looks like a URL"):

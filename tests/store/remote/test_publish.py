@@ -239,7 +239,7 @@ def test_a_folder_that_was_copied_up_loads_from_a_store_and_from_the_web(builds,
 
 
 @pytest.mark.parametrize("part", ["", "/train"])
-def test_uploaded_output_is_not_taken_for_raw_data(part, builds, bucket):
+def test_uploaded_output_is_not_taken_for_raw_data(part, builds, bucket, tmp_path):
     upload_build(bucket, builds[0])
     with pytest.raises(PackerError, match="holds packer's output, and no raw data"):
-        packer.inspect(bucket + part)
+        packer.tokenize(bucket + part, out=tmp_path / "out")
