@@ -1,4 +1,4 @@
-"""A plain DPO loop on packer's packed rows, with a tiny model on CPU. Every pair weighs the same.
+"""A plain DPO loop on packer's packed rows, with a tiny model on CPU. It takes no loss weights.
 
 packer tokenize pairs.jsonl --task dpo
 packer balance --dp 2 --max-tokens 4096

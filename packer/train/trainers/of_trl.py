@@ -6,6 +6,7 @@ a function that returns those results, with a line for each sample.
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,10 +19,11 @@ from packer.errors import PackerError
 from packer.train.loader import ShardDataset
 from packer.train.rows import Row, run
 from packer.train.trainers.folder import Folder
-from packer.train.trainers.planned import MeanLoss, Trainer
+from packer.train.trainers.planned import Means, SummedLoss, Trainer
 
 PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # from TRL's fused head
 Results = dict[str, torch.Tensor]
+MeanLoss = Callable[[torch.Tensor], tuple[torch.Tensor, dict[str, float]]]  # of these terms, with TRL's metrics
 
 
 def _trls_loss(trainer: Any, batch: Results, **outputs: Any) -> tuple[torch.Tensor, dict[str, float]]:
@@ -57,15 +59,23 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     ref_model = None
 
-    def _run(self, model: Any, row: Row) -> MeanLoss:
+    def _run(self, model: Any, row: Row) -> SummedLoss:
+        """TRL's loss gives only a mean, and would have to be asked once for each weight that a token has."""
         results, aux_loss = _by_token(self, model, row)
+        logprobs = results["log_probs"]
+        losses = -logprobs * {"nll": 1, "dft": logprobs.detach().exp()}[self.args.loss_type]
+        metrics = {"entropy": results["entropy"], "mean_token_accuracy": results["is_top1"]}
+        if self.aux_loss_enabled:
+            losses = losses + self.router_aux_loss_coef * aux_loss
+            metrics["aux_loss"] = aux_loss.expand_as(losses)
+        losses = losses * row.targets.weights.to(losses.device)
 
-        def mean_loss(tokens: torch.Tensor) -> tuple[torch.Tensor, dict[str, float]]:
-            own = {name: values[tokens] for name, values in results.items()}
-            mask = torch.ones_like(own["is_top1"])
-            return _trls_loss(self, {"attention_mask": mask}, label_mask=mask, aux_loss=aux_loss, **own)
+        def summed(tokens: torch.Tensor, means: Means) -> torch.Tensor:
+            for name, values in metrics.items():
+                means.add(name, values[tokens].sum().item(), len(tokens))
+            return losses[tokens].sum()
 
-        return mean_loss
+        return summed
 
 
 class _OfAnswers(Trainer):
@@ -75,6 +85,22 @@ class _OfAnswers(Trainer):
         weights = _in_lines(row, row.targets.weights)[:, 0]
         samples = torch.arange(0, len(weights), 2 if self.task == "dpo" else 1)
         return samples, weights[samples]
+
+    def _run(self, model: Any, row: Row) -> SummedLoss:
+        """TRL's loss knows no weights, so it is asked for the terms of one weight at a time."""
+        mean_loss, weights = self._mean_loss(model, row), self._terms(row)[1]
+
+        def summed(terms: torch.Tensor, means: Means) -> torch.Tensor:
+            parts = []
+            for weight in weights[terms].unique().tolist():
+                alike = terms[weights[terms] == weight]
+                mean, metrics = mean_loss(alike)
+                parts.append(mean.float() * weight * len(alike))  # float16 would overflow
+                for name, value in metrics.items():
+                    means.add(name, value * len(alike), len(alike))
+            return torch.stack(parts).sum()
+
+        return summed
 
     def _fitted_rows(self, folder: Folder, rank: int, world_size: int) -> ShardDataset:
         reference = getattr(self, "ref_model", None)
@@ -110,7 +136,7 @@ class DPOTrainer(_OfAnswers, trl.DPOTrainer):
 
     task = "dpo"
 
-    def _run(self, model: Any, row: Row) -> MeanLoss:
+    def _mean_loss(self, model: Any, row: Row) -> MeanLoss:
         batch, order = self._batch(row), _sides(torch.arange(len(row.sample_ids) // 2))
         # TRL calls this with the reference's adapter in place.
         chosen, rejected = self.compute_ref_log_probs(
@@ -141,7 +167,7 @@ class KTOTrainer(_OfAnswers, trl.KTOTrainer):
                 "Balance with a larger --batch-size or --max-tokens.",
             )
 
-    def _run(self, model: Any, row: Row) -> MeanLoss:
+    def _mean_loss(self, model: Any, row: Row) -> MeanLoss:
         batch = self._batch(row) | {"ref_logps": self._reference_logps(row)}
         batch["label"] = torch.tensor(row.fields["label"], device=self.accelerator.device)
         divergence = self._divergence(model, row) if self.calculate_KL else batch["ref_logps"].new_zeros(1)
@@ -159,9 +185,10 @@ class KTOTrainer(_OfAnswers, trl.KTOTrainer):
     def _reference_logps(self, row: Row) -> torch.Tensor:
         without_kl = copy.copy(self)
         without_kl.calculate_KL = False
-        return without_kl.compute_ref_log_probs(lambda **_: SimpleNamespace(**self._reference(row)), self._batch(row))[
-            0
-        ]
+        logps, _ = without_kl.compute_ref_log_probs(
+            lambda **_: SimpleNamespace(**self._reference(row)), self._batch(row)
+        )
+        return logps
 
     @torch.no_grad()
     def _divergence(self, model: Any, row: Row) -> torch.Tensor:
@@ -183,13 +210,16 @@ class RewardTrainer(_OfAnswers, trl.RewardTrainer):
             return ShardDataset(folder.dir, rank, world_size, padded=True)
         return super()._fitted_rows(folder, rank, world_size)
 
-    def _run(self, model: Any, row: Row) -> MeanLoss:
+    def _mean_loss(self, model: Any, row: Row) -> MeanLoss:
         if hasattr(self.model, "score"):
             with self.model.score.register_forward_hook(partial(_score_each_sample, self._scored_places(row))):
                 rewards = run(model, row.inputs).logits[0][:, None]
         else:
             rewards = run(model, row.inputs).logits
-        return lambda pairs: _trls_loss(self, {"attention_mask": pairs}, logits=rewards[_sides(pairs)])
+        batch = {"attention_mask": rewards[::2]}  # TRL only counts it
+        if "margin" in row.fields:
+            batch["margin"] = torch.tensor([margin or 0 for margin in row.fields["margin"][::2]], device=rewards.device)
+        return lambda pairs: _trls_loss(self, _lines(batch, pairs), logits=rewards[_sides(pairs)])
 
     def _scored_places(self, row: Row) -> torch.Tensor:
         """Given a sample alone, the model scores its last token that is not the pad token, which may be the EOS."""

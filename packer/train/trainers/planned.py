@@ -1,8 +1,7 @@
 """The Trainer of transformers on a plan. The trainers of TRL build on it.
 
-A loss is a mean over terms: trained tokens, pairs or labelled samples. The model runs once on a row, and then the
-trainer's own loss can be asked for the mean over any of the row's terms. Those means, each times its weight and its
-number of terms, add up to the row's loss or to that of one source.
+A loss is a weighted mean over terms: trained tokens, pairs or labelled samples. The model runs once on a row, and then
+the weighted sum can be taken over any of the row's terms: over all for the gradient, and over one source's for the logs.
 """
 
 import inspect
@@ -21,11 +20,8 @@ from packer.errors import PackerError, UsageError
 from packer.train.loader import ShardDataset
 from packer.train.rows import Row
 from packer.train.trainers.folder import Folder, parts_of, require_models_tokenizer, require_tokenizer
-from packer.train.trainers.settings import NEEDS_EXPORT, require_agreement
+from packer.train.trainers.settings import NEEDS_EXPORT, require_agreement, require_parallelism, require_served
 from packer.train.trainers.steps import Evaluation, Steps
-
-# From the indexes of some terms to their mean loss, and the metrics that the trainer reports with it.
-MeanLoss = Callable[[torch.Tensor], tuple[torch.Tensor, dict[str, float]]]
 
 
 class Means:
@@ -46,6 +42,10 @@ class Means:
         return {name: total / weight for name, (total, weight) in sorted(joined._sums.items())}
 
 
+# From the indexes of some terms to the weighted sum of their losses. It adds the trainer's other metrics to the Means.
+SummedLoss = Callable[[torch.Tensor, Means], torch.Tensor]
+
+
 class Trainer(transformers.Trainer):
     """For a causal language model. `train_dataset` is the path or URL of an output folder or of a build."""
 
@@ -54,7 +54,8 @@ class Trainer(transformers.Trainer):
     def __init__(self, *positional: Any, **named: Any) -> None:
         arguments = inspect.signature(super().__init__).bind(*positional, **named).arguments
         train, validation = parts_of("train_dataset", arguments.get("train_dataset"), self.task)
-        require_agreement(arguments, train.shards)
+        require_served(arguments)
+        require_agreement(arguments.get("args"), train.shards)
         if (given := arguments.get("processing_class")) is None:
             arguments["processing_class"] = train.tokenizer
 
@@ -62,15 +63,13 @@ class Trainer(transformers.Trainer):
         placeholder, evaluated = datasets.Dataset.from_dict({"input_ids": [[0]]}), arguments.get("eval_dataset")
         arguments.update(train_dataset=placeholder, eval_dataset=placeholder if evaluated or validation else None)
         super().__init__(**arguments)
+        require_parallelism(self)
         if given is None:
             require_models_tokenizer(train, self.model.name_or_path)
+        elif template := getattr(train.tokenizer, "chat_template", None):
+            given.chat_template = template  # it is saved with the model, which learns this one
         if self.model.can_generate():
             self.model.generation_config.update(**train.stops)
-        if self.args.n_gpu > 1 or self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise UsageError(
-                "packer's trainers need one process for each shard, with one device each.",
-                "Start them with torchrun. For tensor or context parallelism, use packer.ShardDataset.",
-            )
 
         self.train_dataset = self._checked(train)
         if isinstance(evaluated, dict):
@@ -112,7 +111,7 @@ class Trainer(transformers.Trainer):
 
     def _fitted_rows(self, folder: Folder, rank: int, world_size: int) -> ShardDataset:
         """Not in the constructor, since the model runs here, and may not be on its device before training starts."""
-        return ShardDataset(folder.dir, rank, world_size, model=self.model_wrapped)
+        return ShardDataset(folder.dir, rank, world_size, model=self.model)
 
     def get_train_dataloader(self) -> Steps:
         return self._steps
@@ -136,6 +135,7 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Steps) -> tuple[int, ...]:
         """The passes, the steps in one, the samples in one and in all, those in a step, the batches and the steps."""
         shards, samples = dataloader.dataset.shards, len(dataloader.dataset)
+        require_agreement(args, shards)  # again, since the accelerator's config or the user may have changed them
         steps = args.max_steps if args.max_steps > 0 else shards.end_step
         a_step = samples / (shards.end_step - shards.first_step)
         return 1, shards.end_step, samples, round(a_step * steps), round(a_step), shards.end_step, steps
@@ -154,8 +154,8 @@ class Trainer(transformers.Trainer):
             accelerator.sync_gradients = row.ends_step
             with nullcontext() if row.ends_step or syncs_each else accelerator.no_sync(model):
                 losses.append(super().training_step(model, {"row": row}, weight))
-        self._tokens += len(inputs["input_ids"])
-        return torch.stack(losses).sum()
+        self._tokens += sum(int(row.layout.true_lengths.sum()) for row in rows)
+        return accelerator.reduce(torch.stack(losses).sum(), "mean")  # or `train_loss` would be one rank's share
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = 1
@@ -181,23 +181,12 @@ class Trainer(transformers.Trainer):
     def _row_loss(self, model: Any, row: Row, means: Means) -> torch.Tensor:
         """The weighted sum over the row's terms."""
         samples, weights = self._terms(row)
-        mean_loss = self._run(model, row)
-
-        def summed(is_member: torch.Tensor, metrics_to: Means) -> torch.Tensor:
-            parts = []
-            for weight in weights[is_member].unique().tolist():
-                terms = torch.where(is_member & (weights == weight))[0]
-                mean, metrics = mean_loss(terms)
-                parts.append(mean * weight * len(terms))
-                for name, value in metrics.items():
-                    metrics_to.add(name, value * len(terms), len(terms))
-            return torch.stack(parts).sum()
-
-        loss = summed(weights > 0, means)
+        summed = self._run(model, row)
+        loss = summed(torch.arange(len(weights)), means)
         for source in set(row.sources):
             is_member = torch.tensor([name == source for name in row.sources])[samples]
             with torch.no_grad():
-                own = loss if is_member.all() else summed(is_member, Means())
+                own = loss if is_member.all() else summed(torch.where(is_member)[0], Means())
             means.add(f"loss/{source}", own.item(), weights[is_member].sum().item())
         return loss
 
@@ -205,7 +194,6 @@ class Trainer(transformers.Trainer):
         """For each term, the index of its sample, and its weight."""
         return row.targets.samples, row.targets.weights
 
-    def _run(self, model: Any, row: Row) -> MeanLoss:
-        tokens = row.token_logprobs(model)
-        losses = tokens.aux_loss - tokens.logprobs
-        return lambda terms: (losses[terms].mean(), {})
+    def _run(self, model: Any, row: Row) -> SummedLoss:
+        losses = row.token_logprobs(model).losses()
+        return lambda tokens, _: losses[tokens].sum()

@@ -4,20 +4,37 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from packer.errors import UsageError
+from packer.errors import PackerError, UsageError
 from packer.store.shards import ShardsFolder
+from packer.train.models import installed
 
 NEEDS_EXPORT = "If you need it, give the trainer of transformers or TRL the file of `packer export`."
 # Each wants the whole logits, or makes batches of its own.
 UNSERVED_ARGUMENTS = ("data_collator", "formatting_func", "compute_loss_func", "compute_metrics", "model_init")
 
 
-def require_agreement(arguments: Mapping[str, Any], shards: ShardsFolder) -> None:
+def require_served(arguments: Mapping[str, Any]) -> None:
     """`arguments` are those of the trainer's constructor."""
     for name in UNSERVED_ARGUMENTS:
         if arguments.get(name) is not None:
             raise UsageError(f"packer's trainers take no {name}.", f"Leave it out. {NEEDS_EXPORT}")
-    if (args := arguments.get("args")) is None:
+
+
+def require_parallelism(trainer: Any) -> None:
+    if trainer.args.n_gpu > 1 or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise UsageError(
+            "packer's trainers need one process for each shard, with one device each.",
+            "Start them with torchrun. For tensor or context parallelism, use packer.ShardDataset.",
+        )
+    if trainer.is_deepspeed_enabled and installed("deepspeed") < (0, 19):
+        raise PackerError(
+            "packer's trainers need deepspeed>=0.19. Older ones can lose the gradients of all but a step's last row.",
+            'Run `pip install "deepspeed>=0.19"`.',
+        )
+
+
+def require_agreement(args: Any, shards: ShardsFolder) -> None:
+    if args is None:
         return
     decided = _decided(shards)
     for field in fields(args):
