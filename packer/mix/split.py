@@ -87,15 +87,16 @@ def held_out(
     too_large = np.bincount(families)[families] > math.ceil(max(share, LARGEST_FAMILY) * len(families))
     openings = questions.hashes[_firsts(questions.records)]
     # A record's lot depends on its own question alone, so other sources and a larger share leave it held out.
-    lots = scrambled(openings, f"validation {seed}")
-    is_drawn = np.zeros(len(families), bool)
-    for source in np.unique(sources[~too_large]):
+    lots = scrambled(openings, f"validation {seed}") / 2.0**64
+    for source in np.unique(sources):
         its = sources == source
-        made_up = share * int(its.sum()) / int((its & ~too_large).sum())
-        is_drawn[its] = lots[its] < np.uint64(min(int(made_up * 2**64), 2**64 - 1))
+        lots[its] *= 1 - too_large[its].mean()  # the rest of a source makes up for them
     # Which record draws for a family must not depend on the lots, or large families would be drawn more often.
-    heads = _least(families, openings)
-    return is_drawn[heads] & ~too_large & ~np.isin(families, families[trained]), too_large
+    lots = lots[_least(families, openings)]
+    is_free = ~too_large & ~np.isin(families, families[trained])
+    # With few families, chance alone often draws none. The one that a larger share would draw first is taken then.
+    least = lots[is_free].min(initial=1) if share * len(lots) >= 1 else 0
+    return is_free & (lots <= max(float(share), least)), too_large
 
 
 def unwrapped(asked: Asked, clauses: Clauses) -> Asked:

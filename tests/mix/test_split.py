@@ -78,6 +78,13 @@ def held(records, share):
     return split.held_out(asked_by(records), numbers, 0 * numbers, Fraction(share), 0, numbers[:0])[0]
 
 
+def test_a_share_of_a_record_or_more_holds_out_a_family_however_few_there_are():
+    for first in range(100, 500, 20):
+        records = [[first + number // 10] for number in range(200)]
+        none, small, large = (held(records, share) for share in ("0.000001", "0.005", "0.2"))
+        assert not none.any() and 10 <= small.sum() <= 20 and large[small].all()
+
+
 def test_the_share_is_met_whatever_the_size_of_the_families_and_a_larger_one_only_adds():
     chains = [[number + 100, number + 101 if number % 5 < 4 else 50] for number in range(20_000)]
     small, large = held(chains, "0.02"), held(chains, "0.1")
