@@ -3,21 +3,23 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torch.utils.checkpoint import checkpoint
+
 from packer.errors import PackerError, UsageError
 from packer.train import attention
 from packer.train.layout import PATHS, Layout, Targets, torch
 
 AUX_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")  # most models, JetMoE, DBRX
+TOKENS_AT_ONCE = 512  # whose logits are in float32: 300 MB with a vocabulary of 150,000
 WITHOUT_SHARING = "Balance again without --share-prefixes."
 
 
 class TokenLogprobs(NamedTuple):
-    """The first four have one entry for each trained token."""
+    """The first three have one entry for each trained token."""
 
     logprobs: torch.Tensor
     samples: torch.Tensor
     weights: torch.Tensor
-    logits: torch.Tensor
     aux_loss: torch.Tensor | float  # of a mixture of experts, times its coefficient
 
     def losses(self) -> torch.Tensor:
@@ -46,18 +48,29 @@ class Row(NamedTuple):
 
     def logprobs(self, model: Any) -> torch.Tensor:
         """For each sample, the summed log-probability of its trained tokens."""
+        if "labels" not in self.inputs:
+            raise UsageError(
+                "the data has loss weights, which logprobs would ignore.",
+                "Train with row.loss or packer.trainers, or make the data again without weights.",
+            )
         tokens = self.token_logprobs(model)
         return tokens.logprobs.new_zeros(len(self.sample_ids)).index_add(0, tokens.samples, tokens.logprobs)
 
     def token_logprobs(self, model: Any) -> TokenLogprobs:
         logits, output = logits_at(model, self.inputs, self.targets.places)
         targets = Targets(*(tensor.to(logits.device) for tensor in self.targets))
-        logprobs = -torch.nn.functional.cross_entropy(logits.float(), targets.ids, reduction="none")
-        return TokenLogprobs(logprobs, targets.samples, targets.weights, logits, _aux_loss(model, output))
+        # The backward pass computes each part again, so that no float32 copy of all the logits is kept for it.
+        parts = zip(logits.split(TOKENS_AT_ONCE), targets.ids.split(TOKENS_AT_ONCE), strict=True)
+        logprobs = torch.cat([checkpoint(_logprobs, *part, use_reentrant=False) for part in parts])
+        return TokenLogprobs(logprobs, targets.samples, targets.weights, _aux_loss(model, output))
 
     def with_answers_rotated(self) -> "Row":
         layout = self.layout.with_answers_rotated()
         return self._replace(inputs=layout.inputs(), layout=layout)
+
+
+def _logprobs(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return -torch.nn.functional.cross_entropy(logits.float(), ids, reduction="none")
 
 
 def run(model: Any, inputs: Mapping[str, Any]) -> Any:

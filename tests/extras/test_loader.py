@@ -41,6 +41,21 @@ def test_a_row_has_the_loss_and_gradients_of_its_samples_run_one_by_one(attentio
         assert not torch.allclose(leaking[0], expected[0])
 
 
+def test_weights_reach_the_gradient_from_logits_taken_in_parts_and_logprobs_refuses_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("packer.train.rows.TOKENS_AT_ONCE", 3)
+    ids, weights = list(range(5, 14)), [0, 0, 1, 0.5, 2, 3, 0.25, 1, 4]
+    tokenized(tmp_path, [{"input_ids": ids, "loss_weights": weights}], tokenizer=RELEASED / "tiny")
+    packer.balance(tmp_path / "packed", dp=1)
+    model, (row,) = tiny_model("sdpa"), packer.ShardDataset(tmp_path / "packed")
+    losses = torch.nn.functional.cross_entropy(
+        model(torch.tensor([ids])).logits[0, :-1], torch.tensor(ids[1:]), reduction="none"
+    )
+    expected = losses @ torch.tensor(weights[1:]) / sum(weights)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, model.parameters()) for loss in (row.loss(model), expected)))
+    with pytest.raises(packer.PackerError, match="logprobs would ignore"):
+        row.logprobs(model)
+
+
 def test_only_the_first_row_is_given_by_index_and_that_moves_no_state(short):
     dataset = packer.ShardDataset(short, 0, 2)
     state = dataset.state_dict(step=1)
