@@ -1,7 +1,7 @@
 """The Trainer of transformers on a plan. The trainers of TRL build on it.
 
 A loss is a weighted mean over terms: trained tokens, pairs or labelled samples. The model runs once on a row, and then
-the weighted sum can be taken over any of the row's terms: over all for the gradient, and over one source's for the logs.
+the weighted sum can be taken over any of the row's terms: all for the gradient, and one source's for the logs.
 """
 
 import inspect
