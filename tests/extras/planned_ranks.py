@@ -97,7 +97,7 @@ def train_rank(folder, exports):
         outcomes[name, "plain"] = outcome(new(save_strategy="steps", save_steps=SAVED_STEP, eval_strategy="epoch"))
         dist.barrier()
         checkpoint = folder / name / f"checkpoint-{SAVED_STEP}"
-        outcomes[name, "resumed"] = outcome(new(), resume_from_checkpoint=str(checkpoint))
+        outcomes[name, "resumed"] = outcome(new(logging_strategy="no"), resume_from_checkpoint=str(checkpoint))
         outcomes[name, "lora"] = outcome(new("lora"))
         outcomes[name, "leaks"] = outcome(new("leaks"))
     for name, settings in OTHER_LOSSES.items():

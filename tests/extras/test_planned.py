@@ -1,5 +1,6 @@
 """packer.trainers on two real ranks, against one process that runs each sample alone, and against TRL's own."""
 
+import copy
 import json
 import re
 import shutil
@@ -16,6 +17,7 @@ import yaml
 
 import packer
 import packer.trainers
+from packer.train.trainers import settings
 from tests.extras.launch import launch
 from tests.extras.planned_ranks import (
     OTHER_LOSSES,
@@ -111,6 +113,9 @@ def test_each_trainer_learns_and_logs_as_from_single_samples(data, outcomes, sub
                     check_evaluation(found["logs"], alone, data / task)
         with subtests.test(f"{name}, resumed"):
             assert_same_weights(outcomes[name, "resumed"], outcomes[name, "plain"]["end"])
+            losses = [log["loss"] for log in outcomes[name, "plain"]["logs"] if "loss" in log][SAVED_STEP:]
+            mean = pytest.approx(sum(losses) / len(losses), abs=1e-4)
+            assert outcomes[name, "resumed"]["logs"][-1]["train_loss"] == mean
         with subtests.test(f"{name}, resumed on one rank"):
             check_resume_on_one_rank(name, data, outcomes[name, "plain"]["start"])
     assert all(any(log.get("kl") for log in outcomes["KTOTrainer", run]["logs"]) for run in ("plain", "ours"))
@@ -305,3 +310,35 @@ def test_a_version_that_cannot_be_served_is_named(monkeypatch):
 def test_the_trainers_are_there_after_a_plain_import_which_needs_no_torch():
     code = "import packer, sys; assert 'SFTTrainer' in packer.trainers.__all__ and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_accumulation_that_the_accelerator_sets_is_refused_too(small, tmp_path):
+    config = {"gradient_accumulation_kwargs": {"num_steps": 2}}
+    with pytest.raises(ValueError, match="gradient_accumulation_steps is 2"):
+        trainer_for("Trainer", small, tmp_path, accelerator_config=config).train()
+
+
+def test_a_deepspeed_that_loses_gradients_is_refused(small, tmp_path, monkeypatch):
+    trainer = trainer_for("Trainer", small, tmp_path)
+    trainer.is_deepspeed_enabled = True
+    monkeypatch.setattr(settings, "installed", {"deepspeed": (0, 18, 9)}.get)
+    with pytest.raises(packer.PackerError, match=r"deepspeed>=0\.19"):
+        settings.require_parallelism(trainer)
+
+
+def test_a_tokenizer_that_is_passed_is_saved_with_the_template_of_the_data(small, tmp_path):
+    tokenizer, args = copy.deepcopy(load(TINY)), arguments("Trainer", tmp_path)
+    tokenizer.chat_template = "{{ messages }}"
+    trainer = packer.trainers.Trainer(new_model("Trainer"), args, train_dataset=small, processing_class=tokenizer)
+    trainer.save_model(tmp_path / "model")
+    assert load(tmp_path / "model").chat_template == load(small / "tokenizer").chat_template
+
+
+def test_a_kept_margin_counts_as_in_trl(tmp_path):
+    pairs = [pair | {"margin": number, "loss_weight": 1 + number} for number, pair in enumerate(records("dpo", "a", 3))]
+    _, samples = tokenized(tmp_path, pairs, task="dpo", tokenizer=TINY, keep=["margin"])
+    packer.balance(tmp_path / "packed", dp=1, batch_size=6)
+    trainer = trainer_for("RewardTrainer", tmp_path / "packed", tmp_path)
+    rewards = torch.cat([trainer.model(torch.tensor([sample["input_ids"]])).logits[0] for sample in samples])
+    losses = -torch.nn.functional.logsigmoid(rewards[::2] - rewards[1::2] - torch.arange(3))
+    assert trainer.train().training_loss == pytest.approx((losses * torch.tensor([1, 2, 3])).sum().item() / 6, rel=1e-5)
