@@ -18,7 +18,7 @@ from packer.store.remote import Remote
 from packer.store.shards import Shard, ShardsFolder, balance_commands
 from packer.train.fitting import form_for, form_without_model
 from packer.train.layout import Layout, torch
-from packer.train.order import Order, Position, can_repeat, command_to_extend, position_in, state_of, steps_of_epoch
+from packer.train.order import Order, Position, can_repeat, position_in, state_of, steps_of_epoch, way_to_extend
 from packer.train.rows import Row
 from packer.urls import is_url
 
@@ -295,8 +295,8 @@ def _second_pass(shards: ShardsFolder) -> PackerError:
     return PackerError(
         f"{shards.place}: a pass has given all its rows, and they were not one whole epoch. Another pass would train "
         "some samples too often.",
-        "Make one pass, or call set_epoch before each. To train on after the planned epochs, run "
-        f"`{command_to_extend(shards, shards.settings['epochs'] + 1)}`.",
+        "Make one pass, or call set_epoch before each. To train on after the planned epochs, "
+        f"{way_to_extend(shards, shards.settings['epochs'] + 1)}.",
     )
 
 

@@ -86,14 +86,16 @@ def steps_of_epoch(shards: ShardsFolder, epoch: int | None) -> range:
     if epoch + 1 >= len(edges):
         raise UsageError(
             f"epoch is {epoch}, counting from 0, but the shards were planned for {plural(len(edges) - 1, 'epoch')}.",
-            f"Loop over `range(dataset.epochs)`. To train on when the run has finished, run "
-            f"`{command_to_extend(shards, epoch + 1)}`.",
+            "Loop over `range(dataset.epochs)`. To train on when the run has finished, "
+            f"{way_to_extend(shards, epoch + 1)}.",
         )
     return range(edges[epoch], edges[epoch + 1])
 
 
-def command_to_extend(shards: ShardsFolder, epochs: int) -> str:
-    return balance_commands(shards.root, [{"dp": shards.dp, "epochs": epochs, "from_step": shards.end_step}])
+def way_to_extend(shards: ShardsFolder, epochs: int) -> str:
+    if shards.phase_starts:  # phases run once
+        return f"give the recipe more `tokens` and `from_step: {shards.end_step}`, and build it"
+    return f"run `{balance_commands(shards.root, [{'dp': shards.dp, 'epochs': epochs, 'from_step': shards.end_step}])}`"
 
 
 def state_of(shards: ShardsFolder, epoch: int | None, position: Position) -> Json:

@@ -14,7 +14,7 @@ import packer
 from packer.errors import PackerError
 from packer.mix.supply import Supply
 from packer.store.shards import ShardsFolder
-from packer.train.order import Position, can_repeat, position_in, state_of
+from packer.train.order import Position, position_in, state_of, steps_of_epoch
 from tests.mix.support import built, chats, places, sentence
 from tests.support import assistant, chat, cli, contents, labels_of, read_samples, read_shards, user
 
@@ -81,7 +81,8 @@ def test_phases_are_met_and_a_run_takes_other_shares_and_a_new_source(kind, tmp_
     assert_meets(trained(tmp_path, start), 6000, a=0.1, b=0.9)
     of_b = [count for sample, count in times(trained(tmp_path)).items() if sample[0] == "b"]
     assert 1 < max(of_b) <= min(of_b) + 1
-    assert not can_repeat(ShardsFolder(tmp_path / "out/train"))
+    with pytest.raises(PackerError, match="give the recipe more `tokens`"):
+        steps_of_epoch(ShardsFolder(tmp_path / "out/train"), 1)
 
     sources |= {"a": {"share": 0.1}, "b": {"share": 0, "repeat": 5}, "c": {"data": make(700, 3), "share": 0.9}}
     phases[0]["tokens"], past, first = 12_000, [], 0
@@ -95,7 +96,7 @@ def test_phases_are_met_and_a_run_takes_other_shares_and_a_new_source(kind, tmp_
         assert_meets(trained(tmp_path, end=start), left, **{name: its["share"] for name, its in sources.items()})
         assert_meets(trained(tmp_path, start), 6000, a=0.1, b=0.9)
         assert all(count <= (5 if sample[0] == "b" else 1) for sample, count in times(past + trained(tmp_path)).items())
-        sources |= {"a": {"share": 0.5}, "c": {"share": 0.5, "weight": 1 if kind == "pairs" else 2}}
+        sources |= {"a": {"share": 0.5}, "c": {"share": 0.5, "weight": 2}}
     assert (
         packer.stats(tmp_path / "out/train")["sources"] and packer.check(tmp_path / "out/train", **keys["check"])["ok"]
     )
