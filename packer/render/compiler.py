@@ -11,6 +11,7 @@ from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
+from jinja2.exceptions import SecurityError
 from jinja2.utils import Namespace
 
 DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -21,14 +22,20 @@ METHODS |= dict.fromkeys(("get", "items", "keys", "values"), "dict")
 
 
 class PlainNamespace(Namespace):
-    """Jinja's own runs Python for each look at an attribute."""
+    """Jinja's own runs Python for each look at an attribute.
+
+    As in transformers, no name starts with `_`. Libraries call hooks such as `__html__` past the sandbox's checks.
+    """
 
     __getattribute__ = object.__getattribute__
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        self.__dict__ = dict(*args, **kwargs)
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name[0] == "_":
+            raise SecurityError(f"the name {name!r} in a namespace is unsafe.")
         self.__dict__[name] = value
 
     def __repr__(self) -> str:
@@ -41,13 +48,20 @@ class Compiler(CodeGenerator):
         self.writeline("from packer.render.compiler import PlainNamespace")
         super().visit_Template(node, frame)
 
+    def visit_AssignBlock(self, node: nodes.AssignBlock, frame: Frame) -> None:
+        """Jinja checks only a plain `set`. With a block, a template could change the record, or a later one's input."""
+        if isinstance(node.target, nodes.NSRef):
+            self.writeline(f"if not isinstance({frame.symbols.ref(node.target.name)}, Namespace):")
+            self.write(" raise TemplateRuntimeError('cannot assign attribute on non-namespace object')")
+        super().visit_AssignBlock(node, frame)
+
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         owner, name = self.temporary_identifier(), node.attr
         slowly = f"environment.getattr({owner}, {name!r})"
         variable = node.node.name if isinstance(node.node, nodes.Name) else None
         if variable == "loop" and name in LOOP_ATTRIBUTES:
             self._by_type(owner, node.node, frame, "LoopContext", f"{owner}.{name}", slowly)
-        elif variable in self._namespaces and not name.startswith("_"):
+        elif variable in self._namespaces:
             quickly = f"({owner}.__dict__[{name!r}] if {name!r} in {owner}.__dict__ else {slowly})"
             self._by_type(owner, node.node, frame, "PlainNamespace", quickly, slowly)
         elif name in DICT_ATTRIBUTES:

@@ -49,6 +49,12 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Dict:
+    """In place of the class itself, through which `dict.clear(message)` would pass the sandbox."""
+
+    __call__, fromkeys = staticmethod(dict), dict.fromkeys
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """One compiled template."""
 
@@ -70,6 +76,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.filters.update(tojson=to_json, counted=self._counted, small=bounds.small)
         self.globals.update(raise_exception=_refuse, namespace=PlainNamespace)
+        self.globals["dict"] = _Dict()
         try:
             tree = self.rewritten(self.parse(source))
             "".join(str(node.value) for node in tree.find_all(nodes.Const)).encode()  # no half of a character
@@ -90,7 +97,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return tree
 
     def render(self, variables: Json, steps: Steps) -> str:
-        context = Context(self, {**self.globals, **variables}, None, {})
+        context = Context(self, {**self.globals, **variables}, None, self.template.blocks)
         try:
             with self._lock:
                 self._steps = steps

@@ -185,6 +185,9 @@ def test_what_the_template_drops_is_an_error(record, words, tmp_path):
         ("{{ raise_exception('no thanks') }}", r"own.jinja refuses the record \(no thanks\)"),
         ("{{ m.__class__.__mro__ }}", "refuses the record"),
         ("{{ messages.append(m) }}", "unsafe"),
+        ("{{ dict.clear(m) }}", "no attribute 'clear'"),
+        ("{% set m.content %}other{% endset %}", "non-namespace"),
+        ("{{ namespace(__html__=m.content.upper) | escape }}", "unsafe"),
         (r"{{ '\ud800' }}", "not valid Jinja"),
         ("{% if %}", "line 1 of the chat template is not valid Jinja"),
     ],
@@ -192,6 +195,12 @@ def test_what_the_template_drops_is_an_error(record, words, tmp_path):
 def test_a_mask_is_never_guessed(body, words, tmp_path):
     with pytest.raises(PackerError, match=words):
         tokenized(tmp_path, [TWO_TURNS], chat_template=own_template(tmp_path, body))
+
+
+def test_a_template_may_have_blocks_and_make_dicts(tmp_path):
+    body = "{% block head scoped %}<|im_start|>{{ dict(to=m.role).to }}\n{% endblock %}{{ m.content }}<|im_end|>"
+    _, (sample,) = tokenized(tmp_path, [TWO_TURNS], chat_template=own_template(tmp_path, body))
+    assert texts_of(sample) == ["Uno<|im_end|>", "Dos<|im_end|>"]
 
 
 def test_text_that_the_template_changes_is_counted(tmp_path):
