@@ -8,6 +8,7 @@ What is remembered saves time, and must not move a mask. So the full path checks
 """
 
 import json
+from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
@@ -16,7 +17,7 @@ from packer.model import Conversation, Draft, Json, TokenizerFacts
 from packer.options import SpecialText
 from packer.render.dialect import Dialect
 from packer.render.mould import Mould
-from packer.render.places import Places, Searcher
+from packer.render.places import EMPTY_SYSTEM, ROLE, Places, Plain, Searcher, messages_of
 from packer.render.replay import Replay, facts_of
 from packer.render.sandbox import Steps, TemplateRefused
 from packer.render.spellings import Cutter
@@ -25,7 +26,7 @@ from packer.render.watcher import MARK, Watcher
 from packer.render.written import mentions_in, require_mentions_kept
 
 CHECKED_EVERY = 256
-MOST_MOULDS = 256
+MOST_MOULDS = 256  # to make one takes as long as several replays, so past that none is made until the next chunk
 MANY_MESSAGES = 64  # a longer conversation seldom has the roles of another, and its prompts take long to render
 RENDERINGS_A_MESSAGE = 8  # the full path takes no more
 
@@ -38,13 +39,19 @@ class Drafter:
     def __init__(self, template: Template, cutter: Cutter, replays: bool) -> None:
         self.template, self._cutter, self._replays = template, cutter, replays
         self._searcher, self._replay = Searcher(template), Replay(template, cutter)
-        self._mould_for = lru_cache(MOST_MOULDS)(self._make_mould)
-        self.until_check = 0
+        self._moulds: dict[tuple[bool, tuple[str, ...]], Mould | None] = {}
+        self._until_check = 0
+
+    def start_chunk(self) -> None:
+        """Have the next quick draft checked, so that every chunk has its sample."""
+        self._until_check = 0
+        if len(self._moulds) == MOST_MOULDS:
+            self._moulds.clear()
 
     def draft(self, conversation: Conversation, may_be_rough: bool) -> Draft:
         """A rough draft only tells the length, and saves work on a long conversation or one that mentions a tag."""
-        plain = self._searcher.plain(conversation) if self._replays and not conversation.variables else None
-        mould = self._mould_for(plain.roles) if plain and len(plain.roles) <= MANY_MESSAGES else None
+        plain = self._searcher.plain(conversation) if self._replays else None
+        mould = self._mould_for(plain) if plain and not self._changes_a_variable(conversation) else None
         if plain and mould and (draft := mould.draft(plain)):
             self._check_some(draft, conversation)
             return draft
@@ -81,22 +88,34 @@ class Drafter:
         return draft, places if replayed else None
 
     def _check_some(self, draft: Draft, conversation: Conversation) -> None:
-        self.until_check -= 1
-        if self.until_check > 0:
+        self._until_check -= 1
+        if self._until_check > 0:
             return
-        self.until_check = CHECKED_EVERY
+        self._until_check = CHECKED_EVERY
         template, adapted, steps = self.template, self.template.adapt(conversation), Steps()
         try:
             _require_same(draft, template.draft(adapted, template.true_text(adapted, steps), steps, self._cutter).draft)
         except InvalidRecord:
             raise ReplayFailed from None
 
-    def _make_mould(self, roles: tuple[str, ...]) -> Mould | None:
-        if self.template.prompt.reads_details:
-            return None
+    def _changes_a_variable(self, conversation: Conversation) -> bool:
+        """A switch, such as `enable_thinking`, has a drafter of its own, to which it is no change."""
+        if not conversation.variables:
+            return False
+        own, read = self.template.dialect.variables, self.template.names_read & conversation.variables.keys()
+        return any(name not in own or own[name] is not conversation.variables[name] for name in read)
+
+    def _mould_for(self, plain: Plain) -> Mould | None:
+        key = (plain.has_empty_system, plain.roles)
+        if key not in self._moulds and len(self._moulds) < MOST_MOULDS and len(plain.roles) <= MANY_MESSAGES:
+            self._moulds[key] = None if self.template.prompt.reads_details else self._make_mould(*key)
+        return self._moulds.get(key)
+
+    def _make_mould(self, has_empty_system: bool, roles: tuple[str, ...]) -> Mould | None:
         # No way to escape a text leaves this ending as it is.
         texts = [f'{MARK}{number}"\ue000' for number in range(len(roles))]
-        stand_in = Conversation([{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)])
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+        stand_in = Conversation([EMPTY_SYSTEM, *messages] if has_empty_system else messages)
         try:
             self._watched.render(stand_in, Steps())
             draft, places = self._rendered(stand_in, may_be_rough=False)
@@ -114,19 +133,20 @@ class Drafter:
         keys: list = [*places.kinds, None]
         if self.template.prompt.is_fixed:
             return keys
-        met: dict[str, bool] = {}  # the roles so far
-        message, position, opens_message = 0, 0, True
-        for number, kind in enumerate(places.kinds):
-            if opens_message and message and kind.role == "assistant":
-                keys[number] = (kind, bool(conversation.tools), *met)
+        roles = list(map(ROLE, conversation.messages))
+        in_order = tuple(dict.fromkeys(roles))
+        first_places = list(map(roles.index, in_order))
+        position, before = 0, 0
+        for number, (kind, message) in enumerate(zip(places.kinds, messages_of(places.kinds), strict=True)):
+            if message > before and kind.role == "assistant":
+                keys[number] = (kind, bool(conversation.tools), in_order[: bisect_left(first_places, message)])
                 if self.template.prompt.reads_details:
                     prompt = self.template.prompt_for(conversation, message)
                     if not prompt.startswith(text[:position]):
                         return None
                     keys[number] = (kind, prompt[position:])
-            met[kind.role] = True
             position += len(places.gaps[number]) + len(places.texts[number])
-            message, opens_message = message + kind.ends_message, kind.ends_message
+            before = message
         return keys
 
 
@@ -163,8 +183,8 @@ class ChatRenderer:
         self._for_tools = drafter("tool_use", "{}") if "tool_use" in sources else self._default
 
     def start_chunk(self) -> None:
-        """Have the next replay checked, so that every chunk has its sample."""
-        self._default.until_check = self._for_tools.until_check = 0
+        for drafter in (self._default, self._for_tools):
+            drafter.start_chunk()
 
     def drafter_for(self, conversation: Conversation) -> Drafter:
         drafter = self._for_tools if conversation.tools else self._default

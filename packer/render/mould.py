@@ -14,6 +14,7 @@ from packer.render.replay import facts_of
 from packer.render.spellings import Cutter
 
 MOST_SPACE = 16  # characters beside a gap that is remembered
+MOST_RAGGED = 512  # such gaps in a mould
 
 Spaces = tuple[int, str, str]  # the number of a gap, the white space that ends the text before, and that of the next
 
@@ -57,6 +58,8 @@ class Mould:
     def learn(self, plain: Plain, gaps: list[str], draft: Draft) -> None:
         if draft.outline is not self._outline and facts_of(draft.outline) != facts_of(self._outline):
             return
+        if len(self._ragged) > MOST_RAGGED:
+            self._ragged.clear()
         measured, text_spans = self._measured(draft, plain.texts, gaps)
         for spaces in _spaces_in(plain):
             number, before, after = spaces
@@ -89,7 +92,7 @@ class Mould:
 
 def _spaces_in(plain: Plain) -> list[Spaces]:
     """For each gap that has any beside it."""
-    _, contents, texts = plain
+    contents, texts = plain.contents, plain.texts
     found: list[Spaces] = []
     for index in compress(count(), map(is_not, contents, texts)):  # `strip` gives the same object if it strips nothing
         content, text = contents[index], texts[index]

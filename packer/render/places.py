@@ -5,8 +5,10 @@
 
 A text here is a call's name, or a part of a message between white space and tags. A search may find a short text too
 early, inside markup. That leaves gaps which the template never writes, so replay.py does not know them.
+A blank result or system message has no text: it lies in a gap, and is part of the kind of the next text.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from json.encoder import encode_basestring
@@ -25,11 +27,12 @@ LONGEST_HEADER = 200  # how far to look for a text that the template may have dr
 ROLE, CONTENT = itemgetter("role"), itemgetter("content")
 _as_json = msgspec.json.Encoder(enc_hook=str).encode
 
-# Of a content or a reasoning: its tags, and between them whether there is a text.
-Pattern = tuple[str | bool, ...]
-ONE_TEXT: Pattern = (True,)
+EMPTY_SYSTEM = {"role": "system", "content": ""}
+WORDS = "\ud800"  # No record holds it. It stands for each text in a *pattern*, such as "<think>\n□\n</think>□".
+
 # Of a message: its role; up to the first question, the roles before it; and whether it is the last answer.
 Standing = tuple[str, tuple[str, ...] | None, bool]
+Blanks = tuple[tuple[str, str], ...]  # the role and the white space of each blank message just before one
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,7 @@ class Kind:
     ends_message: bool
     may_be_dropped: bool
     is_opening: bool  # the system text or the first question, before any answer
+    blanks: Blanks
 
 
 class Places(NamedTuple):
@@ -56,6 +60,7 @@ class Plain(NamedTuple):
     roles: tuple[str, ...]
     contents: list[str]
     texts: list[str]  # stripped
+    has_empty_system: bool  # before these messages
 
 
 class Searcher:
@@ -64,6 +69,7 @@ class Searcher:
         self._unusual, self._spelled = Finder(tags | spellings), Finder(spellings)
         self._spelled_in_json = Finder(encode_basestring(spelling)[1:-1] for spelling in spellings)
         self._around_tags = any_of(tags, captures=True)
+        self._end_of_calls = template.markup.after_call.pattern
         self._escapes_results = template.dialect.escapes_results
 
     def places(self, conversation: Conversation, rendering: str) -> Places | None:
@@ -72,20 +78,26 @@ class Searcher:
             return None
         arguments: list = []
         plain = self.plain(conversation)
-        wanted = (_plain_kinds(plain.roles), plain.texts) if plain else self._texts(conversation, arguments)
+        if plain and not plain.has_empty_system:
+            wanted: tuple[list[Kind], list[str]] | None = _plain_kinds(plain.roles), plain.texts
+        else:
+            wanted = self._texts(conversation, arguments)
         if wanted is None:
             return None
-        kinds, texts, gaps, position = [], [], [], 0
+        kinds, texts, gaps, position, follows_calls = [], [], [], 0, False
         for kind, text in zip(*wanted, strict=True):
+            # A short result, such as `1`, may also stand in the arguments before it.
+            stop = follows_calls and self._end_of_calls.search(rendering, position)
+            start = stop.end() if stop else position
             if kind.may_be_dropped:
-                if (start := rendering.find(text, position, position + LONGEST_HEADER + len(text))) < 0:
+                if (start := rendering.find(text, start, start + LONGEST_HEADER + len(text))) < 0:
                     continue
-            elif (start := rendering.find(text, position)) < 0:
+            elif (start := rendering.find(text, start)) < 0:
                 return None
             kinds.append(kind)
             texts.append(text)
             gaps.append(rendering[position:start])
-            position = start + len(text)
+            position, follows_calls = start + len(text), kind.is_name and kind.ends_message
         gaps.append(rendering[position:])
         return Places(kinds, texts, gaps, arguments)
 
@@ -94,11 +106,13 @@ class Searcher:
         has_more = conversation.tools or conversation.weighted_text or conversation.documents
         if has_more or sum(map(len, messages)) != 2 * len(messages):
             return None
+        if has_empty_system := len(messages) > 1 and messages[0] == EMPTY_SYSTEM:
+            messages = messages[1:]
         roles, contents = tuple(map(ROLE, messages)), list(map(CONTENT, messages))
         texts = list(map(str.strip, contents))
         if "tool" in roles or not all(texts) or self._unusual.finds("\0".join(texts)):
             return None
-        return Plain(roles, contents, texts)
+        return Plain(roles, contents, texts, has_empty_system)
 
     def _texts(self, conversation: Conversation, arguments: list) -> tuple[list[Kind], list[str]] | None:
         messages = conversation.messages
@@ -109,27 +123,46 @@ class Searcher:
 
         kinds: list[Kind] = []
         texts: list[str] = []
+        blanks: Blanks = ()
         for standing, message in zip(_standings(tuple(map(ROLE, messages))), messages, strict=True):
             first, content, calls = len(texts), message["content"], message.get("tool_calls", ())
-            reasoning = self._add(thought, texts, has_tags) if (thought := message.get("reasoning_content")) else ()
-            pattern = self._add(content, texts, has_tags) if content else ()
+            reasoning = self._add(thought, texts, has_tags) if (thought := message.get("reasoning_content")) else ""
+            pattern = self._add(content, texts, has_tags) if content else ""
             if self._escapes_results and message["role"] == "tool" and type(content) is str:
                 texts[first:] = [encode_basestring(text)[1:-1] for text in texts[first:]]
             for call in calls:
                 texts.append(call["function"]["name"].strip())
                 arguments.append(call["function"]["arguments"])
-            if len(texts) == first:  # nothing would show where this message stands
+            if len(texts) > first:
+                kinds += _kinds(standing, reasoning, pattern, len(calls), blanks)
+                blanks = ()
+            elif message["role"] in ("system", "tool") and not pattern:
+                blanks += ((message["role"], content),)
+            else:  # nothing would show where this message stands
                 return None
-            kinds += _kinds(standing, reasoning, pattern, len(calls))
-        return kinds, texts
+        return None if blanks else (kinds, texts)
 
-    def _add(self, text: str, texts: list[str], may_have_tags: bool) -> Pattern:
+    def _add(self, text: str, texts: list[str], may_have_tags: bool) -> str:
+        """Returns the pattern. It keeps the white space beside a tag, which a template may change."""
         if not may_have_tags and (bare := text.strip()):
             texts.append(bare)
-            return ONE_TEXT
-        parts = [part.strip() for part in self._around_tags.split(text)]  # every second one is a tag
-        texts += filter(None, parts[::2])
-        return tuple(part if index % 2 else bool(part) for index, part in enumerate(parts))
+            return WORDS
+        parts = self._around_tags.split(text.strip())  # every second one is a tag
+        for index in range(0, len(parts), 2):
+            if bare := parts[index].strip():
+                texts.append(bare)
+                parts[index] = parts[index].replace(bare, WORDS)
+        return "".join(parts)
+
+
+def messages_of(kinds: Iterable[Kind]) -> Iterator[int]:
+    """The index of the message of each text."""
+    message, has_ended = -1, True
+    for kind in kinds:
+        if has_ended:
+            message += 1 + len(kind.blanks)
+        yield message
+        has_ended = kind.ends_message
 
 
 def _data_of(conversation: Conversation) -> str:
@@ -139,7 +172,6 @@ def _data_of(conversation: Conversation) -> str:
     return _as_json([conversation.tools, data]).decode()
 
 
-@lru_cache(1024)
 def _standings(roles: tuple[str, ...]) -> list[Standing]:
     first_question = roles.index("user") if "user" in roles else 1
     last = last_answer(roles)
@@ -150,19 +182,18 @@ def _standings(roles: tuple[str, ...]) -> list[Standing]:
 
 @lru_cache(1024)
 def _plain_kinds(roles: tuple[str, ...]) -> list[Kind]:
-    return [_kinds(standing, (), ONE_TEXT, 0)[0] for standing in _standings(roles)]
+    return [_kinds(standing, "", WORDS, 0, ())[0] for standing in _standings(roles)]
 
 
 @lru_cache(4096)
-def _kinds(standing: Standing, reasoning: Pattern, content: Pattern, calls: int) -> list[Kind]:
-    """Of the texts of one message."""
+def _kinds(standing: Standing, reasoning: str, content: str, calls: int, blanks: Blanks) -> list[Kind]:
+    """Of the texts of one message, from the patterns of its reasoning and its content."""
     role, opening, _ = standing
     is_opening = opening is not None and "assistant" not in (*opening, role)
-    first_name = (reasoning + content).count(True)
+    first_name = (reasoning + content).count(WORDS)
     last = first_name + calls - 1
+    droppable = min(first_name, last) if role == "assistant" else 0  # all but its calls and its last text
     return [
-        Kind(
-            role, index >= first_name, index == last, role == "assistant" and index < min(first_name, last), is_opening
-        )
+        Kind(role, index >= first_name, index == last, index < droppable, is_opening, blanks)
         for index in range(last + 1)
     ]

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from jinja2 import nodes
 
 OF_THE_RECORD = frozenset(("messages", "tools", "documents"))
-TEXT_KEYS = ("content", "text", "reasoning_content", "reasoning", "thinking")
+TEXT_KEYS = ("content", "text", "reasoning_content", "reasoning", "thinking", "arguments", "values", "items")
+NAME_KEYS = ("name", "id", "tool_call_id")  # details only in a comparison, since templates keep them to write later
+SPELLING_OUT = ("tojson", "string", "pprint", "items")  # filters that show all texts of a value
 TYPE_TESTS = ("defined", "undefined", "none", "string", "sequence", "iterable", "mapping")
 COMPARING = (nodes.Compare, nodes.Operand)
 DETAILS = "(details)"  # among the names: a message's words, or a count
@@ -80,13 +82,20 @@ def _reads(node: nodes.Node) -> set[str]:
     # The key in `"content" in message`, and the type in `part.type == "text"`, look at no text.
     children = [it for it in node.iter_child_nodes() if not (isinstance(node, COMPARING) and _is_text(it))]
     names = set().union(*map(_reads, children))
+    if isinstance(node, nodes.Compare) and any(key in NAME_KEYS for key in _keys_in(node)):
+        return names | {DETAILS}
     if isinstance(node, nodes.Getattr):
         if isinstance(owner := node.node, nodes.Name):
             names = {owner.name, f"{owner.name}.{node.attr}"}
         return names | {DETAILS} if node.attr in TEXT_KEYS else names
     if isinstance(node, nodes.Test) and node.name in TYPE_TESTS:
         return names - {DETAILS}
-    return names | {DETAILS} if isinstance(node, nodes.Test) and node.name in ("odd", "even") else names
+    is_detail = isinstance(node, nodes.Test | nodes.Filter) and node.name in ("odd", "even", *SPELLING_OUT)
+    return names | {DETAILS} if is_detail else names
+
+
+def _keys_in(node: nodes.Node) -> list:
+    return [it.attr for it in node.find_all(nodes.Getattr)] + [it.value for it in node.find_all(nodes.Const)]
 
 
 def _is_text(node: nodes.Node) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from packer.model import Conversation, Draft, Json, Outline, Role
 from packer.render.losses import holds_all, names_all
-from packer.render.places import Kind, Places
+from packer.render.places import Kind, Places, messages_of
 from packer.render.spans import turn_ends_of
 from packer.render.spellings import Cutter, any_of
 from packer.render.template import Said, Template
@@ -26,7 +26,7 @@ from packer.tags import ALL_TAGS
 from packer.warning_table import Warn
 
 HOLE = "\0"
-MOST_JOINTS, MOST_OUTLINES, LONGEST_KEPT_GAP = 20_000, 4096, 1000
+MOST_JOINTS, MOST_KEPT_SPANS, LONGEST_KEPT_GAP = 20_000, 200_000, 1000
 
 
 class Form(NamedTuple):
@@ -62,6 +62,7 @@ class Replay:
         self._form_numbers: dict[Form, int] = {}
         self._forms: list[Form] = []
         self._outlines: dict[tuple[int, ...], Outline] = {}
+        self._kept_spans = 0  # of those outlines
 
     def draft(self, conversation: Conversation, rendering: str, places: Places, keys: list) -> Draft | None:
         """`keys` say for each gap what follows it. None if a gap is not known."""
@@ -108,7 +109,8 @@ class Replay:
         parts = [gap] if is_preamble else self._around_markers.split(gap)
         skeleton, holes = "", []
         for index, part in enumerate(parts):
-            if index % 2 == 0 and (data := part.strip()):  # every second part is a marker
+            # Every second part is a marker. A pair of quotes is no hole, since an empty result may lie between them.
+            if index % 2 == 0 and (data := part.strip()) not in ("", '""'):
                 start = part.index(data[0])
                 holes.append((len(skeleton) + start, len(data)))
                 part = part[:start] + HOLE + part[start + len(data) :]
@@ -125,8 +127,9 @@ class Replay:
     def _outline(self, shape: tuple[int, ...], messages: list[Json]) -> Outline:
         spans: list[tuple[Role, int]] = []
         warnings, answer_ends, lost_reasoning, empty_thoughts = [], {}, [], []
-        message, has_ended = -1, True
-        for form in map(self._forms.__getitem__, shape):
+        forms = [self._forms[number] for number in shape]
+        messages_before = [-1, *messages_of(form.following for form in forms if form.following)]
+        for form, message in zip(forms, messages_before, strict=True):
             first = len(spans)
             for role, owner in form.spans:
                 spans.append((role, owner if owner < 0 else message + owner))
@@ -136,16 +139,12 @@ class Replay:
                 answer_ends[message + owner] = first + span
                 lost_reasoning += [message + owner] * has_lost_reasoning
                 empty_thoughts += [message + owner] * has_empty_thought
-            message += has_ended
-            has_ended = form.following is None or form.following.ends_message
         outline = Outline.of(spans, turn_ends_of(messages, answer_ends), warnings)
-        outline.answer_ends, outline.lost_reasoning, outline.empty_thoughts = (
-            answer_ends,
-            lost_reasoning,
-            empty_thoughts,
-        )
-        if len(self._outlines) > MOST_OUTLINES:
-            self._outlines.clear()
+        outline.answer_ends = answer_ends
+        outline.lost_reasoning, outline.empty_thoughts = lost_reasoning, empty_thoughts
+        if self._kept_spans > MOST_KEPT_SPANS:
+            self._outlines, self._kept_spans = {}, 0
+        self._kept_spans += len(spans)
         self._outlines[shape] = outline
         return outline
 
@@ -155,8 +154,9 @@ class Replay:
             len(part) for gap, text in zip(places.gaps, [*places.texts, ""], strict=True) for part in (gap, text)
         ]
         edges = list(accumulate(lengths, initial=0))  # gap n runs from edge 2n to edge 2n + 1
-        owners = list(accumulate((kind.ends_message for kind in places.kinds), initial=0))[:-1]
-        if not _agree(said, list(map(Said, edges[1::2], edges[2::2], owners))):
+        owners = list(messages_of(places.kinds))
+        blank_results = sum(role == "tool" for kind in places.kinds if kind.ends_message for role, _ in kind.blanks)
+        if not _agree(said, list(map(Said, edges[1::2], edges[2::2], owners)), blank_results):
             return
         ends = list(accumulate(draft.sizes))
         edges[-2] += len(appended)
@@ -204,14 +204,14 @@ def facts_of(outline: Outline) -> tuple:
     return spans, sorted(outline.warnings.tolist()), outline.lost_reasoning, outline.empty_thoughts, len(outline.faults)
 
 
-def _agree(said: list[Said], found: list[Said]) -> bool:
-    """Whether each text was found inside one of its own message, and nothing was passed over."""
+def _agree(said: list[Said], found: list[Said], blank_results: int) -> bool:
+    """Whether each text was found inside one of its own message, and nothing but blank results was passed over."""
     starts, hit = [start for start, _, _ in said], set()
     for start, end, message in found:
         hit.add(number := bisect_right(starts, start) - 1)
         if number < 0 or end > said[number].end or message != said[number].message:
             return False
-    return len(hit) == len(said)
+    return len(hit) + blank_results == len(said) and blank_results == sum(start == end for start, end, _ in said)
 
 
 def _form_of(outline: Outline, spans: range, message: int, following: Kind | None, appended: str) -> Form | None:

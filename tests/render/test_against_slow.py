@@ -230,6 +230,70 @@ def test_a_plain_chat_with_known_roles_and_white_space_needs_no_jinja(name, fact
     assert all_of(draft_of(renderer, ragged)) == expected and not isinstance(expected, str)
 
 
+def with_results(*outputs, **arguments):
+    steps = [
+        it for n, output in enumerate(outputs) for it in (call(f"step_{'abcdef'[n]}", **arguments), result(output))
+    ]
+    return Conversation([user("Q"), *steps, assistant("Done")], TOOLS)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4"])
+def test_blank_and_short_results_need_no_full_path(name, facts, monkeypatch):
+    renderer = renderer_for(template(name), facts)
+    for _ in range(2):
+        draft_of(renderer, with_results("rain", "", "sun", "", city="Oslo"))
+    other = with_results("1", "", "Rome", "", "1", "", city="Rome 1")
+    expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), other, "dialogue"))
+    monkeypatch.delattr("packer.render.template.Template.draft")
+    assert all_of(draft_of(renderer, other, "dialogue")) == expected and not isinstance(expected, str)
+
+
+@pytest.mark.parametrize(("opening", "variables"), [([system("")], None), ([], {"enable_thinking": False, "id": 7})])
+def test_an_empty_system_message_or_a_switch_needs_no_jinja(opening, variables, facts, monkeypatch):
+    renderer = renderer_for(template("qwen3"), facts)
+    draft_of(renderer, Conversation([user("Q"), assistant("A")]))
+    draft_of(renderer, Conversation([*opening, user("Q"), assistant("A")], variables=variables))
+    other = Conversation([*opening, user("One"), assistant("Uno")], variables=variables)
+    expected = all_of(draft_of(renderer_for(template("qwen3"), facts, replays=False), other))
+    monkeypatch.delattr("packer.render.sandbox.Sandbox.render")
+    assert all_of(draft_of(renderer, other)) == expected and not isinstance(expected, str)
+
+
+def test_a_change_to_the_white_space_beside_a_tag_is_counted_whatever_came_before(facts):
+    source = "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    source += "{{ m.content.replace('\\n\\n', '\\n') }}<|im_end|>{% endfor %}"
+    fast, full = renderer_for(source, facts), renderer_for(source, facts, replays=False)
+    for space in ("\n", "\n", "\n\n"):
+        conversation = Conversation([user("Q"), assistant(f"<think>So</think>{space}Zinc")])
+        assert all_of(draft_of(fast, conversation)) == all_of(draft_of(full, conversation))
+
+
+@pytest.mark.parametrize(
+    "condition", ["messages[-1].name == 'Ann'", "'Ann' in messages|tojson", "'Ann' in messages[-1].values()"]
+)
+def test_a_prefill_that_depends_on_a_name_is_not_remembered(condition, facts):
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ 'So: ' if m.role == 'assistant' }}"
+        "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+        "{{ 'So: ' if CONDITION }}{% endif %}"
+    ).replace("CONDITION", condition)
+    renderer = renderer_for(source, facts)
+    for name, trained in [("Bob", "So: A"), ("Bob", "So: A"), ("Ann", "A")]:
+        conversation = Conversation([user("Q") | {"name": name}, assistant("A")])
+        assert trained_of(draft_of(renderer, conversation)) == [f"{trained}<|im_end|>"]
+
+
+def test_no_mould_is_made_twice_in_a_chunk_however_many_role_sequences_there_are(facts, monkeypatch):
+    monkeypatch.setattr("packer.render.chat.MOST_MOULDS", 2)
+    renderer, make, made = renderer_for(template("qwen3"), facts), Mould.__init__, []
+    monkeypatch.setattr(Mould, "__init__", lambda *arguments: made.append(make(*arguments)))
+    for chunk in (1, 2):
+        renderer.start_chunk()
+        for turns in (1, 2, 3) * 3:
+            draft_of(renderer, Conversation([user("Q"), assistant("A")] * turns))
+        assert len(made) == 2 * chunk
+
+
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_a_template_that_looks_at_the_words_gives_its_own_text_for_each(condition, facts):
     source = (
