@@ -39,7 +39,7 @@ def _trls_loss(trainer: Any, batch: Results, **outputs: Any) -> tuple[torch.Tens
     return loss, {name: values[0] for name, values in metrics.items() if name != "num_tokens"}
 
 
-def _by_token(trainer: Any, model: Any, row: Row) -> tuple[Results, torch.Tensor | None]:
+def _by_token(trainer: Any, model: Any, row: Row) -> tuple[Results, Any]:
     """The fused head's results for each trained token, and the auxiliary loss of a mixture of experts."""
     labels = torch.full_like(row.inputs["input_ids"], -100)
     labels.view(-1)[row.targets.places] = row.targets.ids
