@@ -15,7 +15,7 @@ from benchmarks.process import Line
 from packer.model import Json
 from packer.options import DEFAULT_TOKENIZER
 
-EPOCH_SAMPLES, MAX_TOKENS = 24, 1024
+EPOCH_SAMPLES, MAX_TOKENS = 16, 1024
 GROUPS = "groups of 8"
 SAMPLES, PART_SAMPLES = 1_000_000, 20_000
 SAMPLES_A_RECORD = {"pairs": 2, "split turns": 4, GROUPS: 8, "one list of tools": 1}

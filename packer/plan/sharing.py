@@ -102,8 +102,9 @@ def _swapped(
     starts, ends = np.searchsorted(keys, [sides * count, (sides + 1) * count])
     saved = sharing.saved(np.where(np.roll(its_parts, 1) == its_parts, np.roll(listed, 1), -1), listed)
     sums = (sharing.alone[:, listed] - saved).cumsum(axis=1)
-    run = np.minimum(random.geometric(1 / 3, starts[0].shape), (ends - starts).min(axis=0))
-    # Of a few runs at random, one is offered: that which shares least with what stays.
+    # Of a few lengths at random, and then of a few runs, it takes what shares least with the items that stay.
+    drawn = np.minimum(random.geometric(1 / 3, (_DRAWS, *starts[0].shape)), (ends - starts).min(axis=0))
+    run = np.choose(saved[0, starts + drawn[:, None]].sum(axis=1).argmin(axis=0), drawn)
     drawn = random.integers(starts, ends - run + 1, (_DRAWS, *pairs.shape, _OFFERS))
     at = np.choose((saved[0, drawn] + saved[0, drawn + run]).argmin(axis=0), drawn)
     firsts, lasts = listed[at], listed[at + run - 1]
