@@ -7,6 +7,7 @@ A sample is ids and spans. A span has a length, a role, a weight and, while it i
 """
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -22,6 +23,7 @@ Json = dict[str, Any]
 PathLike = str | os.PathLike[str]
 
 NO_LOSS = -100
+IMAGE_MARK = re.compile("(\ufdd0[0-9a-f]{32}\ufdd0)")  # stands for an image in a message's text
 AS_GIVEN = "as given"  # in place of a choice of --train-on, for a record that brings its own mask
 
 
@@ -37,6 +39,7 @@ class Role(IntEnum):
     reasoning = 6
     call = 7
     reply = 8
+    image = 9  # with its markup
 
 
 ANSWER_ROLES = (Role.assistant, Role.reasoning, Role.call, Role.reply)
@@ -67,6 +70,15 @@ class WeightedText(NamedTuple):
     weight: float
 
 
+class Image(NamedTuple):
+    key: str  # a hash of its file
+    width: int
+    height: int
+    tokens: int  # those that its features replace
+    work: int  # of the vision encoder, in tokens of the language model
+    text: str  # what the processor puts in its place
+
+
 @dataclass(slots=True, kw_only=True)
 class OfRecord:
     weight: float = 1  # of all its samples
@@ -83,6 +95,7 @@ class Conversation(OfRecord):
     variables: Json | None = None  # for the template, over those of --template-var
     documents: list[Json] | None = None
     weights: dict[int, MessageWeights] | None = None  # by message; none is 0
+    images: Json | None = None  # by mark: its reference, and once that is read its Image
 
 
 @dataclass(slots=True)
@@ -161,6 +174,7 @@ class Outline:
     lost_reasoning: Sequence[int] = ()  # the answers whose reasoning the template dropped, in order
     empty_thoughts: Sequence[int] = ()  # the answers whose empty thought is markup
     faults: Sequence[tuple[int, InvalidRecord]] = ()  # answers that must not be trained as they are rendered
+    images: Sequence[Image] = ()  # one for each span of that role
     is_rough: bool = False  # good for measuring only: what takes further renderings to judge was left out
 
     @classmethod

@@ -102,8 +102,12 @@ def _template_vars(variables: dict) -> dict[str, Any]:
             or name in ("messages", "tools", "add_generation_prompt")
         ):
             raise UsageError(f"{name}: is not a variable that can be set.", "Give --template-var NAME=VALUE.")
+    return _as_json(variables)
+
+
+def _as_json(values: dict) -> dict[str, Any]:
     try:
-        return json.loads(json.dumps(variables))
+        return json.loads(json.dumps(values))
     except (TypeError, ValueError) as error:
         raise UsageError(f"has a wrong value; each must be a JSON value ({error}).") from None
 
@@ -230,6 +234,10 @@ class SourceSettings(InputSettings):
     strip: Annotated[list[Strip], Kind(check=lambda parts: sorted(set(parts)))] = option(
         [], "reasoning|tools", "Take out reasoning, or tools with their calls and results."
     )
+    image_folder: Annotated[str, Kind("a path", _local, may_be_empty=False)] | None = option(
+        None, "DIR", "Where the paths of images start. None may leave it. Default: the data file's folder."
+    )
+    fetch_images: bool = option(False, None, "Download the images that records give as URLs.")
 
 
 class SharedSettings(Options):
@@ -254,6 +262,12 @@ class SharedSettings(Options):
         "needs this.",
     )
     date: Day | None = option(None, "YYYY-MM-DD", "The date for a chat template that writes one. Default: today.")
+    image_options: Annotated[dict[Any, Any], Kind(check=_as_json)] = option(
+        {},
+        "NAME=VALUE",
+        "Set an option of the model's image processor, such as max_pixels=401408. VALUE is JSON or plain text.",
+        flags="--image-option",
+    )
 
 
 class Settings(ForModel, SharedSettings, SourceSettings):

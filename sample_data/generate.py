@@ -5,6 +5,8 @@ import json
 import random
 from pathlib import Path
 
+from PIL import Image, ImageDraw
+
 INSTRUCTION = (
     "You are a patient helper for gardeners, cooks and travellers.\n"
     "- Answer in the language of the question.\n"
@@ -112,6 +114,19 @@ def faq():
     return [("q", "resp"), *rows, rows[0], ("Can I ask about taxes?", "Please hold the line. " * 12)]
 
 
+def shapes(folder):
+    """Draws each picture, and gives the record about it."""
+    folder.mkdir(exist_ok=True)
+    for colour in ("red", "green", "blue", "orange"):
+        for shape, corners in {"triangle": 3, "square": 4, "hexagon": 6}.items():
+            image = Image.new("RGB", (96, 64), "white")
+            ImageDraw.Draw(image).regular_polygon((48, 32, 26), corners, fill=colour)
+            image.quantize(2).save(folder / f"{colour}-{shape}.png", optimize=True)
+            question, answer = "<image>Describe it.", f"Colour: {colour}. Corners: {corners}."
+            said = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            yield {"messages": said, "images": [f"shapes/{colour}-{shape}.png"]}
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
     for name, records in {
@@ -122,6 +137,7 @@ if __name__ == "__main__":
             {"question": words["asks"][3].format(topic=words["topics"][2])} for words in (ENGLISH, CHINESE)
         ],
         "pairs": [pair(rng, days) for days in range(2, 66)],
+        "shapes": shapes(Path(__file__).with_name("shapes")),
     }.items():
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         Path(__file__).with_name(f"{name}.jsonl").write_text(lines, "utf-8")

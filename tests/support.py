@@ -55,7 +55,7 @@ def read_rows(paths):
 
 
 def read_samples(out):
-    return read_rows((out / "tokens").glob("*.arrow"))
+    return read_rows((out / "tokens").glob("[0-9]*.arrow"))
 
 
 def read_shards(out):

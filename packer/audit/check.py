@@ -93,7 +93,7 @@ def check_rules(root: Path, gates: Gates | None, tokens_only: bool = False) -> C
 
     if plan is not None:
         settings = shards.settings
-        figures |= {"settings": settings, **figures_of(plan, lengths, settings)}
+        figures |= {"settings": settings, **figures_of(plan, lengths, settings, tokens.image_work)}
         figures["limits"] = limits.applied_to(figures, settings)
         if breaches := limits.breaches(figures, settings):
             samples = read_samples(tokens, lengths, settings)

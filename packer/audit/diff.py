@@ -21,6 +21,7 @@ from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
 from packer.options import CHANGES, Diff
 from packer.store.arrow import flat, map_verified, sizes_of, view
 from packer.store.builds import on_disk, parts_of
+from packer.store.images import image_hashes
 from packer.store.tokens import TokensFolder, batch_labels, batch_weights, has_weights, sample_weights
 from packer.warning_table import Warn
 from packer.workers import Workers
@@ -84,7 +85,7 @@ class _Hashes(NamedTuple):
     record: np.ndarray  # of its record's content (or else its place), its part of a build, and its side of a preference
     place: np.ndarray  # of its file and line
     source: np.ndarray  # of its source's name
-    ids: np.ndarray
+    ids: np.ndarray  # and its images
     mask: np.ndarray
     weights: np.ndarray  # 0 if it has none but 0 and 1
     total_weight: np.ndarray  # the sum over its tokens
@@ -153,7 +154,7 @@ def _hash_file(file: _File) -> tuple[_Hashes, list[str]]:
         record=mixed(content) + (2 * file.part + is_preferred(batch, file.task)).astype(np.uint64),
         place=place,
         source=source,
-        ids=_hash_of_each(flat(batch.column("input_ids")), lengths),
+        ids=_hash_of_each(flat(batch.column("input_ids")), lengths) + image_hashes(batch),
         mask=_hash_of_each(has_loss, lengths),
         weights=_hash_of_weights(batch, lengths),
         total_weight=sample_weights(batch),

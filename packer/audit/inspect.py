@@ -249,8 +249,8 @@ def _preview(settings: Settings, query: Query) -> Json:
         job = prepare_job(settings, sources, query.trust_remote_code, Path(scratch) / "tokenizer")
         job = replace(job, fast_refusal="a preview encodes too little to gain by it")
         finder = _Finder(query, Vocabulary(job.tokenizer_folder), kept_names([], settings.task))
-        for records in _few_records(sources, settings.reading(warnings), query):
-            batch, report = samples_of(job, chunk_of(records))
+        for source, records in _few_records(sources, settings.reading(warnings), query):
+            batch, report = samples_of(job, chunk_of(records, source))
             if query.sample is None and not query.filters:
                 rejected += report["rejected"]
             elif query.search:
@@ -269,7 +269,7 @@ def _preview(settings: Settings, query: Query) -> Json:
     return {"task": settings.task, "samples": samples[:most], "rejected": rejected, "warnings": warnings}
 
 
-def _few_records(sources: list[Source], reading: Reading, query: Query) -> Iterator[list[RawRecord]]:
+def _few_records(sources: list[Source], reading: Reading, query: Query) -> Iterator[tuple[Source, list[RawRecord]]]:
     """So that a preview tokenizes only as much as it takes."""
     for source in sources:
         pieces = (piece for piece in pieces_of(source, reading) if query.names(piece.source))
@@ -281,4 +281,4 @@ def _few_records(sources: list[Source], reading: Reading, query: Query) -> Itera
             records = (found for found in [record] if found and found.line == query.line_number)
         size = 100 if query.filters or query.sample else 1
         while some := list(islice(records, size)):
-            yield some
+            yield source, some

@@ -15,9 +15,10 @@ from packer.audit import answers
 from packer.audit.samples import Spelled, side_of, with_partners
 from packer.audit.stats import Balance, Survey, worst_step
 from packer.errors import plural, record_at
-from packer.model import Json
+from packer.model import Json, Role
 from packer.options import Report
 from packer.store.builds import on_disk
+from packer.store.images import ImageStore
 from packer.store.manifest import BLANK_SEAL, require_sealed_or_free, seal
 from packer.store.staging import staging_beside
 from packer.store.tokens import REJECTED
@@ -28,6 +29,7 @@ from packer.warning_table import CODE, WARNINGS, not_checked_sentences
 MOST_STEPS = 60  # in a chart, so that a bar is still some pixels wide on a phone
 USUAL_SAMPLES = 200  # there are more only if the warnings and the sources need them
 SHORTENED_EXAMPLES = 2
+THUMBNAILS = 3  # for each sample, of about 2 kB
 # The samples share the first evenly, but none takes more than the second.
 VIEWER_BYTES = 3_400_000
 SAMPLE_BYTES = 60_000
@@ -122,6 +124,14 @@ class _Viewer:
         positions, firsts = np.unique(survey.samples.sources, return_index=True)
         self.first_of_source = {self._names[at]: first for at, first in zip(positions, firsts.tolist(), strict=True)}
         self.numbers = self._choose()
+        self._images = ImageStore.of(self._tokens.path, self._tokens.image_files)
+
+    def _thumbnails(self, spelled: Spelled) -> dict[str, str]:
+        if not spelled.images:
+            return {}
+        from packer.images.files import thumbnail
+
+        return {it["key"]: thumbnail(self._images[it["key"]]) for it in list(spelled.images.values())[:THUMBNAILS]}
 
     def _choose(self) -> list[int]:
         """Examples of each warning, ending and source, and then samples from all over."""
@@ -170,13 +180,15 @@ class _Viewer:
                 "space_after": spelled.trained[last + 1 :].any(),
                 "masked_after": int((~spelled.trained[last:]).sum()),
                 "stretches": _stretches(spelled, is_special, most_bytes),
+                "thumbnails": self._thumbnails(spelled),
             }
 
 
 def _stretches(spelled: Spelled, is_special: np.ndarray, most_bytes: int) -> list[Json]:
     """A special token is a stretch of its own. A sample that does not fit loses its middle."""
     frames = np.where(is_special, is_special.cumsum(), 0)
-    sizes = np.array(list(map(_page_bytes, spelled.pieces))) + STRETCH_BYTES * spelled.starts(frames)
+    sizes = np.array(list(map(_page_bytes, spelled.pieces))) * (spelled.roles != Role.image)
+    sizes += STRETCH_BYTES * spelled.starts(frames)
     is_gap = (sizes.cumsum() > most_bytes // 2) & (sizes[::-1].cumsum()[::-1] > most_bytes // 2)
     is_gap &= sizes.sum() > most_bytes
     stretches = [it | {"special": is_special[it["start"]]} for it in spelled.stretches(frames, is_gap)]

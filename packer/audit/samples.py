@@ -10,6 +10,7 @@ import pyarrow as pa
 from packer.arrays import offsets_of
 from packer.model import NO_LOSS, Json, Role
 from packer.store.arrow import flat, sizes_of, view
+from packer.store.images import spans_in
 from packer.store.kept import TASK_FIELDS
 from packer.store.tokenizer import Vocabulary
 from packer.store.tokens import batch_labels, batch_weights, ends_record
@@ -25,6 +26,7 @@ class Spelled:
         self.weights = batch_weights(sample)
         self.roles = flat(sample.column("roles")).repeat(np.diff(flat(sample.column("role_ends")), prepend=0))
         self.pieces = vocabulary.spell(self.ids.tolist())
+        self.images: dict[int, Json] = {span["start"]: span for span in spans_in(sample)[0].as_py()}  # by start
 
     def texts(self, edges: Iterable[int]) -> list[str]:
         """Between these positions. A character that is split over tokens goes with the token that completes it."""
@@ -36,9 +38,15 @@ class Spelled:
         return float(str(self.weights[position]))
 
     def starts(self, *looks: np.ndarray) -> np.ndarray:
-        """Whether each token differs from the one before it in role, in weight or in one of `looks`."""
+        """Whether each token differs from the one before it in role, in weight or in one of `looks`.
+
+        An image is never parted.
+        """
         changes = [values[1:] != values[:-1] for values in (self.roles, self.weights, *looks)]
-        return np.append(True, np.any(changes, axis=0))
+        starts = np.append(True, np.any(changes, axis=0))
+        for start, image in self.images.items():
+            starts[start : image["end"]] = np.arange(start, image["end"]) == start
+        return starts
 
     def stretches(self, *looks: np.ndarray) -> list[Json]:
         """The runs of tokens between the starts."""
@@ -50,7 +58,7 @@ class Spelled:
                 "role": Role(self.roles[start]).name,
                 "trained": bool(self.trained[start]),
                 "weight": self.weight(start),
-                "text": text,
+                **(_as_stretch(self.images[start]) if start in self.images else {"text": text}),
             }
             for (start, end), text in zip(pairwise(edges), self.texts(edges), strict=True)
         ]
@@ -67,6 +75,12 @@ class Spelled:
             }
             for position, text in enumerate(self.texts(range(len(self.ids) + 1)))
         ]
+
+
+def _as_stretch(image: Json) -> Json:
+    """The start of its hash tells it from others of its size."""
+    text = "[image {key:.8}, {width} x {height}, {count:,} tokens]".format(**image, count=image["end"] - image["start"])
+    return {"text": text, "image": image["key"]}
 
 
 def span_starts(batch: pa.RecordBatch) -> np.ndarray:

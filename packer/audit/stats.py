@@ -31,7 +31,7 @@ from packer.store.stops import model_needs
 from packer.store.tokens import LEFT_OUT, TokensFolder, batch_labels, batch_weights, has_weights
 
 # In the order of a conversation, and not of their stored numbers.
-ROLES_AS_READ = (Role.markup, Role.system, Role.user, *ANSWER_ROLES, Role.tool, Role.unknown)
+ROLES_AS_READ = (Role.markup, Role.system, Role.user, Role.image, *ANSWER_ROLES, Role.tool, Role.unknown)
 MOST_ENDINGS = 5
 REJECTED_EXAMPLES = 10  # of each reason
 LONGEST_DETAIL = 500
@@ -81,7 +81,8 @@ class Balance:
     def __init__(self, shards: ShardsFolder, true_lengths: np.ndarray) -> None:
         self._shards, self._true_lengths, self.plan = shards, true_lengths, shards.plan()
         lengths = padded(true_lengths, shards.pad_to)
-        costs = costs_of(lengths, shards.settings["cost"], shards.settings["hidden_size"])
+        self._image_work = shards.tokens.image_work if shards.tokens else None
+        costs = costs_of(lengths, shards.settings["cost"], shards.settings["hidden_size"], self._image_work)
         saved = saved_costs(self.plan, shards.settings["cost"], shards.settings["hidden_size"])
         self.loads = step_loads(self.plan, costs, saved)
         self.baseline_loads = baseline_loads(self.plan, lengths, costs, shards.settings)
@@ -90,7 +91,7 @@ class Balance:
         """`of_recipe` is the `check` of the recipe that made the folder, if one did."""
         limits = Limits(of_recipe.get("max_spread"), of_recipe.get("max_idle"))
         settings = self._shards.settings
-        figures = figures_of(self.plan, self._true_lengths, settings)
+        figures = figures_of(self.plan, self._true_lengths, settings, self._image_work)
         step = worst_step(self.loads)
         loads = self.loads[step]
         return {

@@ -13,7 +13,8 @@ import xxhash
 from packer.audit.samples import record_ends
 from packer.errors import PackerError, record_at
 from packer.model import NO_LOSS, Json
-from packer.store.manifest import MANIFEST
+from packer.store.images import IMAGE_SPANS, ImageStore, read_vision, spans_in
+from packer.store.manifest import MANIFEST, verify
 from packer.store.shards import own_column
 from packer.store.tokens import LEFT_OUT, REJECTED, TokensFolder
 
@@ -108,11 +109,15 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
     for index, file in enumerate(tokens.files):
         with failures.watching(tokens.path / file["name"], "checksum"):
             tokens.verify(index)
+    for file in tokens.image_files:
+        with failures.watching(tokens.path / file["name"], "checksum"):
+            verify(tokens.path, file)
     if failures:
         return None
 
     counts, by_file = tokens.manifest["counts"], []
     kept = held_out = 0
+    images = ImageStore.of(tokens.path, tokens.image_files)
     for index, file in enumerate(tokens.files):
         with failures.watching(tokens.path / file["name"], "samples"):
             batch = tokens.batch(index)
@@ -120,6 +125,9 @@ def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
             if not file.get("copy"):
                 is_one_each = counts["samples"] == counts["kept"]
                 kept += batch.num_rows if is_one_each else int(record_ends(batch, tokens.task).sum())
+        if not failures and IMAGE_SPANS in batch.schema.names:
+            with failures.watching(tokens.path / file["name"], "images"):
+                _require_images(batch, images, tokens)
         if tokens.task in RULES_OF_TASKS and not failures:
             rule, require_of = RULES_OF_TASKS[tokens.task]
             with failures.watching(tokens.path / file["name"], rule):
@@ -153,6 +161,8 @@ def _true_samples(batch: pa.RecordBatch, file: Json, tokens: TokensFolder) -> Sa
         **{name: field_digests(batch.column(name).to_pylist()) for name in tokens.kept},
         own_column("sources", tokens.kept): _source_digests(batch, file),
     }
+    if tokens.image_files:
+        by_column[IMAGE_SPANS] = field_digests(spans_in(batch).to_pylist())
     sums = trained
     if tokens.is_weighted:
         weights = _weights(batch, ids) * has_loss
@@ -188,6 +198,21 @@ def _in_spans(ids: Lists, spans: Lists) -> np.ndarray:
     stretches = np.diff(edges.ravel(), prepend=0, append=len(ids.values))
     require(are_inside.all() and stretches.min() >= 0, "holds spans that are out of order or outside their sample.")
     return (np.arange(len(stretches)) % 2 == 1).repeat(stretches)
+
+
+def _require_images(batch: pa.RecordBatch, images: ImageStore, tokens: TokensFolder) -> None:
+    """Each image is stored, and has its tokens, with no loss. No image token stands anywhere else."""
+    ids, vision = Lists(batch.column("input_ids")), read_vision(tokens.tokenizer_path)
+    is_image = ids.values == (vision.token_id if vision else -1)
+    is_masked = _in_spans(ids, Lists(batch.column("no_loss_spans")))
+    for first, spans in zip(ids.offsets.tolist(), spans_in(batch).to_pylist(), strict=False):
+        for span in spans:
+            its = slice(first + span["start"], first + span["end"])
+            require(span["key"] in images, f"names the image {span['key']}, which is not stored.")
+            require(is_image[its].sum() == span["tokens"], "holds an image that lacks some of its tokens.")
+            require(is_masked[its].all(), "holds an image with loss.")
+            is_image[its] = False
+    require(not is_image.any(), "holds an image token where no image stands.")
 
 
 def _require_pairs(batch: pa.RecordBatch) -> None:

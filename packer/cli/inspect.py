@@ -45,7 +45,7 @@ def _print_pair(chosen: dict[str, Any], rejected: dict[str, Any]) -> None:
     if "tokens" in chosen:
         _print_tokens(chosen["tokens"][:edge])
     else:
-        _print_lines("".join(span["text"] for span in chosen["stretches"] if span["end"] <= edge), trained=False)
+        _print_runs([span for span in chosen["stretches"] if span["end"] <= edge])
     say()
     for side, view in (("chosen", chosen), ("rejected", rejected)):
         fields = {name: value for name, value in view["fields"].items() if name != "chosen"}
@@ -89,8 +89,7 @@ def _print_tokens(tokens: list[dict[str, Any]]) -> None:
 
 def _print_text(stretches: list[dict[str, Any]]) -> None:
     """The text, and then a line for each stretch. What is masked has one line, with all of its roles."""
-    for trained, run in groupby(stretches, lambda stretch: stretch["trained"]):
-        _print_lines("".join(part["text"] for part in run), trained)
+    _print_runs(stretches)
     rows = []
     for (weight, _), group in groupby(stretches, lambda it: (it["weight"], it["trained"] and it["role"])):
         parts = list(group)
@@ -100,6 +99,12 @@ def _print_text(stretches: list[dict[str, Any]]) -> None:
         rows.append((parts[0]["start"], parts[-1]["end"], loss, ", ".join(roles), _quoted(excerpt)))
     say()
     print_table([("start", "end", "loss", "roles", "text"), *rows])
+
+
+def _print_runs(stretches: list[dict[str, Any]]) -> None:
+    """An image has a line of its own."""
+    for (trained, _), run in groupby(stretches, lambda it: (it["trained"], it["start"] if "image" in it else None)):
+        _print_lines("".join(part["text"] for part in run), trained)
 
 
 def _print_lines(text: str, trained: bool) -> None:

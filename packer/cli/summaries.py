@@ -31,6 +31,8 @@ def print_tokenize(result: dict[str, Any]) -> None:
         ("trained", f"{result['trained_percent']:.1f}% (--train-on {', '.join(result['train_on'])})"),
         ("encoder", encoder),
     ]
+    if result["images"]:
+        rows.insert(5, ("images", f"{result['images']:,}"))
     if changes := result["changed_by_reason"]:
         rows.append(("changed", ", ".join(f"{name.replace('_', ' ')} ({count:,})" for name, count in changes.items())))
     if result["unread_keys"]:
@@ -77,6 +79,8 @@ def plan_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("saved", f"{plural(result['saved_tokens'], 'token')}, {share}; the figures below count the rest"))
     if percent := result.get("would_save_percent"):
         rows.append(("tip", f"--share-prefixes would save about {percent}% of the tokens; see docs/prefixes.md"))
+    if work := result.get("image_work"):
+        rows.append(("images", f"cost the vision encoder as much as {plural(work, 'token')}; the idle counts that"))
     if result["dropped"]:
         rows.append(("dropped", left_out(result["dropped"])))
     if "fill_percent" in result:

@@ -14,6 +14,7 @@ from packer.encode.pretrained import load_with_transformers
 from packer.encode.reference import PROBES
 from packer.encode.templates import processor_templates
 from packer.model import Json, TokenizerFacts
+from packer.store.images import PROCESSOR_FILES, VISION, Vision
 from packer.store.tokenizer import ARCHITECTURE, FACTS, GENERATION_CONFIG, Architecture, write_pieces
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
@@ -43,6 +44,8 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
     has_offsets = backend is not None and not tokenizer.split_special_tokens and _adds_no_step(tokenizer, backend)
     tokenizer.chat_template = tokenizer.chat_template or processor_templates(name) or None
     config = model_json(name, "config.json")
+    if "vision_config" in config:
+        _describe_vision(name, config, folder)
     outer_type = config.get("model_type") if config.get("text_config") else None
     config |= config.get("text_config") or {}
     generation = model_json(name, GENERATION_CONFIG)
@@ -87,6 +90,26 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
     if isinstance(config.get("model_type"), str):
         architecture = Architecture(config["model_type"], _layer_types(config), outer_type)
         (folder / ARCHITECTURE).write_text(json.dumps(architecture._asdict()))
+
+
+def _describe_vision(name: str, config: Json, folder: Path) -> None:
+    """With these files, the processor loads from tokenizer/. A model that lacks them is taken to read only text."""
+    files = {file: content for file in PROCESSOR_FILES if (content := model_json(name, file))}
+    token_id = config.get("image_token_id", config.get("image_token_index"))
+    if not files or not isinstance(token_id, int):
+        return
+    for file, content in files.items():
+        (folder / file).write_text(json.dumps(content, indent=2))
+
+    def size(part: Json, layers: int, width: int) -> int:
+        """The defaults are transformers' usual ones, since a config may leave those out."""
+        width = _first_number(part, "embed_dim", "hidden_size") or width
+        return (_first_number(part, "depth", "num_hidden_layers") or layers) * width**2
+
+    vision = config["vision_config"] or {}
+    patch_values = 3 * (_first_number(vision, "patch_size") or 14) ** 2 * vision.get("temporal_patch_size", 1)
+    work = size(vision, 12, 768) / size(config.get("text_config") or config, 32, 4096)
+    (folder / VISION).write_text(json.dumps(Vision(token_id, patch_values, work)._asdict()))
 
 
 def _compacted(path: Path) -> Json:

@@ -72,4 +72,6 @@ def _content_key(name: str, additions: Additions | None) -> str:
         content = [name, commit]
     else:
         return ""
-    return fingerprint([content, additions, code_fingerprint("encode/*.py", "store/tokenizer.py", "model.py")])
+    return fingerprint(
+        [content, additions, code_fingerprint("encode/*.py", "store/tokenizer.py", "store/images.py", "model.py")]
+    )

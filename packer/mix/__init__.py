@@ -88,7 +88,8 @@ def _build_if_changed(run: Run, trust_remote_code: bool) -> Json:
     result = map_texts(result, lambda text: text.replace(str(stage.new), str(stage.root)))
     output = output_fingerprint(stage.new)
     publish(stage, recipe)
-    cache.write_note(key, {"output": output, "result": result})
+    if not result["image_files"]:  # which may change while the key stays
+        cache.write_note(key, {"output": output, "result": result})
     return result
 
 

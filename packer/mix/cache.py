@@ -32,8 +32,9 @@ class Cache:
         """Whether the entry was there. If not, `make` creates the folder and returns its manifest, with `files`."""
         if self.fetch(key, folder):
             return True
-        write_manifest(folder, "entry", make(folder))
-        self.store(key, folder)
+        manifest = write_manifest(folder, "entry", make(folder))
+        if manifest.get("is_reusable", True):
+            self.store(key, folder)
         return False
 
     def array(self, key: str, scratch: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:

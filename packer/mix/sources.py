@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from packer.arguments import InMemory, Keys
 from packer.errors import PackerError, plural
 from packer.mix.cache import Cache
@@ -66,6 +68,10 @@ class Tokenized:
     summary: Json  # as tokenize gives it
     reused: bool
 
+    def image_batches(self) -> Iterator[pa.RecordBatch]:
+        for file in read_manifest(self.path)["files"]:
+            yield from map_stream(self.path / file["name"]) if "images" in file else ()
+
     def rejected(self) -> Iterator[Json]:
         with (self.path / REJECTED).open("rb") as file:
             yield from map(json.loads, file)
@@ -114,7 +120,9 @@ def tokenize_source(run: Run, job: Job, name: str, found: Found) -> Tokenized:
         run.progress(f"tokenizing {name}: {plural(records, 'record')}", share)
 
     def make(folder: Path) -> Json:
-        its_job, size = replace(job, settings=found.settings), plain_size(found.files)
+        image_folder = found.settings.image_folder and run.recipe.beside(found.settings.image_folder)
+        its_job = replace(job, settings=replace(found.settings, image_folder=image_folder))
+        size = plain_size(found.files)
         try:
             summary = write_tokens(its_job, run.stage, found.files, size, run.pool, progress)
         except InvalidInput as error:
@@ -124,14 +132,19 @@ def tokenize_source(run: Run, job: Job, name: str, found: Found) -> Tokenized:
         shutil.move(run.stage.new / REJECTED, folder)
         manifest = read_manifest(folder)
         files = [*manifest["files"], {"name": REJECTED, "checksum": manifest["rejected_checksum"]}]
-        return {"summary": summary, "files": files}
+        summary["settings"]["image_folder"] = found.settings.image_folder
+        # No key covers an image that has a file of its own, and to compare those takes as long as to tokenize.
+        return {"summary": summary, "files": files, "is_reusable": not summary["image_files"]}
 
     folder = run.stage.scratch.absolute() / fingerprint(["samples", name])
     key = cache_key(job, found)
     with run.recipe.at("sources", name):
         reused = Cache().fetch_or_make(key, folder, make)
     manifest = read_manifest(folder)
-    files, weight = manifest["files"][:-1], next(its.keys.weight for its in run.recipe.sources if its.name == name)
+    files = [file for file in manifest["files"] if "samples" in file]
+    if not manifest["is_reusable"]:
+        key = fingerprint([key, manifest["files"]])
+    weight = next(its.keys.weight for its in run.recipe.sources if its.name == name)
     if weight != 1:
         files = [_weighed_file(folder, file, weight, run.stage.scratch) for file in files]
     return Tokenized(name, found, key, folder, files, manifest["summary"], reused)

@@ -26,6 +26,7 @@ import xxhash
 from packer.arrays import first_alike, offsets_of
 from packer.audit.find.texts import FEWEST_WORDS, SPECIAL, Spans, mixed, words_of
 from packer.model import Role
+from packer.store.images import IMAGE_SPANS, spans_in
 from packer.warning_table import TAG
 
 MANY_OTHERS = 8
@@ -207,7 +208,18 @@ def asked_in(spans: Spans) -> tuple[Asked, Clauses]:
             is_short.append(size <= GREETING_WORDS)
             counts[samples[span]] += 1
     asked = Asked(np.array(hashes, np.uint64), np.array(is_short, bool), np.array(counts, np.int32))
-    return asked, _clauses_of(prompts)
+    return _with_images(asked, spans) if IMAGE_SPANS in spans.batch.schema.names else asked, _clauses_of(prompts)
+
+
+def _with_images(asked: Asked, spans: Spans) -> Asked:
+    """An image counts as a question. The same words about another first image are another question."""
+    by_sample = [[int(span["key"][:16], 16) for span in its] for its in spans_in(spans.batch).to_pylist()]
+    firsts = np.array([keys[0] if keys else 0 for keys in by_sample], np.uint64)
+    counts = np.array(list(map(len, by_sample)), np.int32)
+    places = offsets_of(asked.counts)[:-1].repeat(counts)
+    images = np.array([key for keys in by_sample for key in keys], np.uint64)
+    hashes = np.insert(asked.hashes + firsts.repeat(asked.counts), places, images)
+    return Asked(hashes, np.insert(asked.is_short, places, False), asked.counts + counts)
 
 
 def _clauses_of(prompts: dict[int, bytes]) -> Clauses:

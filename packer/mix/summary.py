@@ -75,6 +75,7 @@ def result_of(
         "train": plans["train"],
         "validation": plans.get("validation"),
         **{key: sources[0].summary[key] for key in ("added_tokens", "embedding_size")},
+        "image_files": sum(source.summary["image_files"] for source in sources),
         "up_to_date": False,
         "warnings": warnings,
     }

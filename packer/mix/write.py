@@ -24,6 +24,7 @@ from packer.mix.records import Records
 from packer.mix.sources import Found, Run, Tokenized, with_urls_shown
 from packer.model import Json
 from packer.store.arrow import map_stream, numbers, view, write_stream
+from packer.store.images import IMAGE_SPANS, SPANS_TYPE, ImageStore, spans_in, write_images
 from packer.store.manifest import checksum, fingerprint, write_manifest
 from packer.store.staging import renamed_to
 from packer.store.tokens import REJECTED
@@ -86,6 +87,8 @@ def write_part(run: Run, job: Job, part: str, fates: Fates, body: Json) -> Json:
             reasons[entry["reason"]] += 1
             file.write(json.dumps(entry | {"detail": run.recipe.in_keys(entry["detail"])}) + "\n")
     files = _write_samples(run, folder.absolute() / "tokens", records, ends)
+    if stored := [batch for source in records.sources for batch in source.image_batches()]:
+        files += write_images(folder / "tokens", files, ImageStore(stored, str(folder)).__getitem__)
 
     kept = int(np.count_nonzero(times))
     used = [source for source, its in zip(records.sources, records.by_source, strict=True) if times[its].any()]
@@ -138,7 +141,8 @@ def trained_already(fates: Fates) -> np.ndarray:
 
 def _shared_schema(sources: list[Tokenized]) -> pa.Schema:
     """Every field that any source keeps, in a type that holds the values of all."""
-    schema = pa.schema([])
+    has_images = any(source.summary["images"] for source in sources)
+    schema = pa.schema([(IMAGE_SPANS, SPANS_TYPE)] if has_images else [])
     for source in sources:
         (batch,) = map_stream(source.path / source.files[0]["name"])
         try:
@@ -166,6 +170,8 @@ def _write_file(task: _Task) -> Json:
 
 
 def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    if field.name == IMAGE_SPANS:
+        return spans_in(batch)
     if field.name not in batch.schema.names:
         return pa.nulls(batch.num_rows, field.type)
     try:

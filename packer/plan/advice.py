@@ -66,7 +66,7 @@ def advice(tokens: TokensFolder, samples: Samples, settings: Json, figures: Json
                 plan, _ = plan_epochs(samples, Planning.checked(**other), epochs)
             except PackerError:
                 continue
-            if not limits.breaches(figures_of(plan, samples.lengths, other), other):
+            if not limits.breaches(figures_of(plan, samples.lengths, other, samples.image_work), other):
                 left_out = len(plan.dropped.get("last", ()))
                 price = f" (which leaves out {plural(left_out, 'sample')})" if left_out else ""
                 return [f"`{balance_commands(tokens.root, [other], settings)}`{price}"]

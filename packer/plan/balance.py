@@ -53,7 +53,7 @@ def balance_folder(options: Balance, past: Past | None = None) -> Json:
         samples = read_samples(tokens, lengths, stated)
         to_plan = past.epochs_left(stated) if past else [Epoch(number) for number in range(settings.epochs)]
         plan, steps = plan_epochs(samples, settings, to_plan)
-        figures = figures_of(plan, lengths, stated)
+        figures = figures_of(plan, lengths, stated, tokens.image_work)
         # Only a kept field beside the group's own can be a reward. A run that is under way may go on.
         if samples.groups and len(tokens.kept) > 1 and not past:
             require_uncut(tokens, samples.groups, plan.samples)
@@ -73,6 +73,9 @@ def balance_folder(options: Balance, past: Past | None = None) -> Json:
             "task": tokens.task,
             "kept_fields": tokens.kept,
             "weighted": tokens.is_weighted,
+            "images": {"files": tokens.image_files, "options": tokens.manifest["settings"]["image_options"]}
+            if tokens.image_files
+            else None,
             "pad_id": facts.pad_id,
             "architecture": tokens.architecture and tokens.architecture._asdict(),
             "counts": figures,

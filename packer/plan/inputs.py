@@ -53,6 +53,8 @@ class Samples(NamedTuple):
     """The phase of each sample, if a recipe gave them several."""
     prefixes: Prefixes | None = None
     """With --share-prefixes."""
+    image_work: np.ndarray | None = None
+    """What the vision encoder adds to each sample's cost, in tokens."""
     costs: np.ndarray | None = None
     """If they do not follow from the lengths."""
 
@@ -103,7 +105,8 @@ class Items:
     def costs(self) -> np.ndarray:
         if self.data.costs is not None:
             return sums_of(self.data.costs[self.samples], self.sizes)
-        costs = costs_of(self._padded_lengths().ravel(), self.settings.cost, self.settings.hidden_size)
+        work = None if self.data.image_work is None else self.data.image_work[self.data.stored_ids(self.samples)]
+        costs = costs_of(self._padded_lengths().ravel(), self.settings.cost, self.settings.hidden_size, work)
         return sums_of(costs, self.sizes * self.data.width)
 
     @cached_property

@@ -25,8 +25,13 @@ MAX_TOTAL_COST = 2**61
 ASSUMED_HIDDEN_SIZE = 4096
 
 
-def costs_of(lengths: np.ndarray, cost: Cost, hidden_size: int | None) -> np.ndarray:
-    """What each sample costs: its length L, or 6 * H * L + L * L."""
+def costs_of(
+    lengths: np.ndarray, cost: Cost, hidden_size: int | None, image_work: np.ndarray | None = None
+) -> np.ndarray:
+    """What each sample costs: its length L, or 6 * H * L + L * L. `image_work` adds to the L that is not squared."""
+    if image_work is not None:
+        a_token = 1 if cost == "tokens" else 6 * (hidden_size or ASSUMED_HIDDEN_SIZE)
+        return costs_of(lengths, cost, hidden_size) + a_token * image_work
     lengths = np.asarray(lengths, np.int64)
     if cost == "tokens":
         return lengths
@@ -154,14 +159,14 @@ def fewest_rows(lengths: np.ndarray, max_tokens: int) -> int:
     return max(by_tokens, by_halves)
 
 
-def figures_of(plan: Plan, true_lengths: np.ndarray, settings: Json) -> Json:
+def figures_of(plan: Plan, true_lengths: np.ndarray, settings: Json, image_work: np.ndarray | None = None) -> Json:
     """What balance, check and report say of a plan. `settings` are the shards'. Tokens are those computed."""
     lengths = padded(true_lengths, settings["pad_to"])
     rank_tokens, rows = row_loads(plan, lengths, plan.shared).sum(axis=1), plan.row_sizes.size
     tokens, saved = int(rank_tokens.sum()), 0 if plan.shared is None else int(plan.shared.sum())
     idles, shuffled_idles = {}, {}
     for cost in get_args(Cost):
-        costs = costs_of(lengths, cost, settings["hidden_size"])
+        costs = costs_of(lengths, cost, settings["hidden_size"], image_work)
         idles[cost] = idle(step_loads(plan, costs, saved_costs(plan, cost, settings["hidden_size"])))
         shuffled_idles[cost] = idle(baseline_loads(plan, lengths, costs, settings))
     figures = {
@@ -177,6 +182,8 @@ def figures_of(plan: Plan, true_lengths: np.ndarray, settings: Json) -> Json:
         "baseline": "shuffle, then fill rows" if settings["batch_size"] is None else "a plain shuffle",
         "shuffled_idle_percent": shuffled_idles,
     }
+    if image_work is not None:
+        figures["image_work"] = int(image_work[plan.samples].sum())
     if plan.shared is not None:
         figures |= {"saved_tokens": saved, "saved_percent": 100 * saved / (tokens + saved)}
     if max_tokens := settings["max_tokens"]:
@@ -195,7 +202,7 @@ class Limits(NamedTuple):
 
     def applied_to(self, figures: Json, settings: Json) -> Json:
         max_spread = self.max_spread
-        if max_spread is None and settings["cost"] == "tokens":
+        if max_spread is None and settings["cost"] == "tokens" and "image_work" not in figures:
             max_spread = default_max_spread(figures["tokens"], settings["dp"])
         return {"max_spread": max_spread, "max_idle": MAX_IDLE_PERCENT if self.max_idle is None else self.max_idle}
 

@@ -138,7 +138,7 @@ def _end_to_end(plans: list[Plan], samples: Samples, settings: Planning) -> Plan
     """A plan's heaviest shard goes to the rank that is lightest so far, so that the spreads do not add up."""
     if len(plans) == 1:
         return plans[0]
-    costs = costs_of(padded(samples.lengths, settings.pad_to), settings.cost, settings.hidden_size)
+    costs = costs_of(padded(samples.lengths, settings.pad_to), settings.cost, settings.hidden_size, samples.image_work)
     totals = np.zeros(settings.dp, np.int64)
     by_rank: list[list[tuple[Plan, slice]]] = [[] for _ in totals]
     row_sizes, row_steps, steps = [], [], 0

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from packer.arrays import offsets_of, stable_order
 from packer.store.arrow import flat, sizes_of
+from packer.store.images import first_image_starts
 from packer.store.shards import SampleReader
 from packer.store.tokens import TokensFolder, ends_record, spans_of
 
@@ -68,12 +69,12 @@ def ends_family(batch: pa.RecordBatch, task: str) -> np.ndarray:
 
 
 def limits_of(batch: pa.RecordBatch) -> np.ndarray:
-    """A sample owns every token that it trains, and the token before the first of them."""
+    """A sample owns every token that it trains, and the token before the first of them. It owns its images too."""
     spans, counts = spans_of(batch)
     starts, ends = spans[offsets_of(counts)[:-1][counts > 0]].T
     limits = np.zeros(batch.num_rows, np.int32)
     limits[counts > 0] = np.where(starts <= 1, ends - 1, 0)  # the first token is never trained
-    return limits
+    return np.minimum(limits, first_image_starts(batch)).astype(np.int32)
 
 
 def common_length(one: np.ndarray, other: np.ndarray) -> int:

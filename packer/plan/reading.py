@@ -19,7 +19,7 @@ from packer.store.tokens import TokensFolder
 def read_samples(tokens: TokensFolder, lengths: np.ndarray, settings: Json) -> Samples:
     groups = None if settings["group_by"] is None else _read_groups(tokens, settings["group_by"])
     prefixes = read_prefixes(tokens, groups.ids if groups else None) if settings["share_prefixes"] else None
-    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe, tokens.phases(), prefixes)
+    return Samples(lengths, groups, tokens.task == "dpo", tokens.describe, tokens.phases(), prefixes, tokens.image_work)
 
 
 def _read_groups(tokens: TokensFolder, field: str) -> Groups:

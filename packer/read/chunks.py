@@ -54,28 +54,39 @@ class Chunk(NamedTuple):
     pieces: list[Piece | InFile]
     fingerprint: str  # of the records, with their sources and lines
     size: int  # in bytes
+    folders: dict[str, str]  # of each source that is a local file; the paths of images start there
 
 
-def read_chunks(sources: Iterable[Source], reading: Reading, workers_see_files: bool) -> Iterator[Chunk]:
+def read_chunks(
+    sources: Iterable[Source], reading: Reading, workers_see_files: bool, reads_images: bool = False
+) -> Iterator[Chunk]:
     pieces: list[Piece | InFile] = []
+    folders: dict[str, str] = {}
     content, size = xxhash.xxh3_128(), 0
     for source in sources:
         for piece in pieces_of(source, reading):
             digest = xxhash.xxh3_128_digest(piece.data)
             content.update(ascii((piece.source, piece.first, digest)).encode())
             size += len(piece.data)
+            folders |= folders_of(piece.source, source)
             if workers_see_files and piece.offset is not None and source.paths:
                 pieces.append(
                     InFile(piece._replace(data=b""), Path(source.paths[0]).absolute(), len(piece.data), digest)
                 )
             else:
                 pieces.append(piece)
-            if size >= CHUNK_BYTES:
-                yield Chunk(pieces, content.hexdigest(), size)
-                pieces, content, size = [], xxhash.xxh3_128(), 0
+            # A short path stands for a file to read and for a thousand tokens.
+            if size >= CHUNK_BYTES or (reads_images and size > PIECE_BYTES // 2 and b"image" in piece.data):
+                yield Chunk(pieces, content.hexdigest(), size, folders)
+                pieces, content, size, folders = [], xxhash.xxh3_128(), 0, {}
         source.require_unchanged()
     if pieces:
-        yield Chunk(pieces, content.hexdigest(), size)
+        yield Chunk(pieces, content.hexdigest(), size, folders)
+
+
+def folders_of(name: str, source: Source) -> dict[str, str]:
+    """`name` is that of the source, or of a file inside it."""
+    return {name: str(Path(source.paths[0]).absolute().parent)} if source.paths and not source.downloads else {}
 
 
 def records_of(chunk: Chunk) -> Iterator[RawRecord]:
@@ -84,10 +95,11 @@ def records_of(chunk: Chunk) -> Iterator[RawRecord]:
         yield from piece.parse(piece)
 
 
-def chunk_of(records: list[RawRecord]) -> Chunk:
+def chunk_of(records: list[RawRecord], source: Source | None = None) -> Chunk:
     """Records that are parsed already, as a chunk for this process. It has no fingerprint, so it cannot be saved."""
     piece = Piece(records[0].source, records[0].line, records[-1].line, b"", lambda _: iter(records))
-    return Chunk([piece], "", sum(record.size for record in records))
+    folders = {name: path for its in records if source for name, path in folders_of(its.source, source).items()}
+    return Chunk([piece], "", sum(record.size for record in records), folders)
 
 
 def pieces_of(source: Source, reading: Reading) -> Iterator[Piece]:

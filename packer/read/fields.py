@@ -29,7 +29,7 @@ REJECTED = ("rejected", "rejectedmessages", "rejectedresponse", "nonpreferredout
 # The keys that stop a record from being read as one to imitate.
 PREFERENCE = ("rejected", "rejectedresponse", "nonpreferredoutput", "chosen", "chosenmessages")
 LABEL = ("label", "ktotag")
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+MEDIA = ("images", "image", "videos", "video", "audios", "audio", "rejectedimages")
 # What a column such as Nemotron's `reasoning` holds in place of a thought.
 MODES_OF_REASONING = {"on", "off", "true", "false", "yes", "no", "none", "auto", "minimal", "low", "medium", "high"}
 WEIGHTS = ("lossweight", "weight", "lossscale", "sampleweight")

@@ -19,7 +19,6 @@ from packer.read.fields import (
     CHOSEN,
     CONTENT,
     LABEL,
-    MEDIA,
     MESSAGES,
     MODES_OF_REASONING,
     OF_OBJECTS,
@@ -32,10 +31,11 @@ from packer.read.fields import (
     column_flags,
     structure,
 )
+from packer.read.images import place_listed, require_placed
 from packer.read.loss import read_message_masks, record_weight, speaks_against, verdict_of
 from packer.read.messages import add_messages, add_turns, are_turns, as_message_list, holds_conversation
 from packer.read.moss import read_moss
-from packer.read.parts import refuse_media, text_fragments
+from packer.read.parts import text_fragments
 from packer.read.pretokenized import has_ids, read_ids, read_tokens
 from packer.read.tools import read_calls, read_tools, require_sound_arguments, tidy_results, with_json_schema
 from packer.read.transcript import Fragment, Message, ReadOptions, Transcript, without_repeats
@@ -45,7 +45,7 @@ VARIABLES = "chattemplatekwargs"
 KEYS_OF_A_SYSTEM_PART = {"type", "text", "cache_control", "cachePoint"}
 # The keys that are read beside the messages or the prompt.
 COMPANIONS = frozenset((*SYSTEM, *TOOLS, VARIABLES, "documents"))
-WARNING_SIGNS = frozenset((*PREFERENCE, *LABEL, *MEDIA))
+WARNING_SIGNS = frozenset((*PREFERENCE, *LABEL))
 
 AddMessages = Callable[[Fields, Transcript], bool]
 
@@ -61,19 +61,20 @@ def parse_any(value: Any, options: ReadOptions, findings: set[str]) -> Content |
         _refuse_if_to_avoid(record, transcript)
         if not has_ids(record):
             _refuse_if_preference(record, options)
-            refuse_media(record)
     weight = record_weight(record, transcript)
     for layout in LAYOUTS:
         if (content := layout(record, transcript)) is not None:
             break
     else:
         raise unknown_layout(record, transcript)
-    if not weight and not isinstance(content, Conversation):
+    conversations = [content] if isinstance(content, Conversation) else []
+    require_placed(record, conversations, transcript)
+    if not weight and not conversations:
         raise OfNoUse("nothing_trained", "the record switches its loss off.")
     for sample in content if isinstance(content, list) else [content]:
         sample.weight *= weight or 1  # with 0, each message is muted already
     if not options.is_test_set:
-        finish(record, [content] if isinstance(content, Conversation) else [], transcript)
+        finish(record, conversations, transcript)
     return content
 
 
@@ -89,6 +90,7 @@ def read_chat(
         _add_system(record, transcript)
         _add_variables(record, transcript)
         _add_documents(record, transcript)
+    place_listed(record, transcript)
     tidy_results(transcript)
     if weight != 1:
         transcript.weigh_all(weight)

@@ -20,8 +20,9 @@ from packer.read.fields import (
     structure,
     wrong_type,
 )
+from packer.read.images import refuse_media
 from packer.read.loss import SWITCHES, weight_of, with_details
-from packer.read.parts import are_parts, read_result, refuse_media, split_parts, text_fragments
+from packer.read.parts import are_parts, read_result, split_parts, text_fragments
 from packer.read.tools import add_calls_in_text, call_of, read_call, read_calls, read_tools, result_text
 from packer.read.transcript import Fragment, Message, Transcript
 

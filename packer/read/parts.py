@@ -4,6 +4,7 @@ from typing import Any
 
 from packer.errors import InvalidRecord
 from packer.read.fields import CALL_ID, MEDIA, Fields, plain_key, wrong_type
+from packer.read.images import IMAGE_KINDS, mark_for_part, not_text
 from packer.read.loss import weight_of
 from packer.read.tools import call_of, function_of, read_call, read_calls, result_text
 from packer.read.transcript import Fragment, Message, Transcript
@@ -17,6 +18,7 @@ RESULT_KINDS = ("toolresult", "functionresponse", "codeexecutionresult")
 OTHER_KINDS = ("executablecode", "json", "guardcontent", "citationscontent", "cachepoint", "inlinedata", "filedata")
 KINDS_AS_KEYS = (*TEXT, *THOUGHT_KINDS, *CALL_KINDS, *RESULT_KINDS, *OTHER_KINDS)
 KEYS_OF_A_PART = {"type", *TEXT, "cache_control", "annotations", "source", "url", "path", "data", "mimeType"}
+KEYS_OF_A_PART |= {"image_url", "detail"}
 
 
 def split_parts(message: Message, parts: list, path: str, owner: Fields, transcript: Transcript) -> list[Message]:
@@ -69,8 +71,12 @@ def _add_part(message: Message, part: Fields, kind: str, path: str, transcript: 
         message.texts += [Fragment(text, weight) for text, _ in text_fragments(part.child(kind), transcript, "content")]
     elif kind in ("systemcontent", "developercontent"):
         _add_harmony_header(message, part, transcript)
+    elif kind in IMAGE_KINDS:
+        message.texts.append(Fragment(mark_for_part(part, transcript), weight))
     elif kind in ("inlinedata", "filedata"):
-        raise not_text(path, str(part.child(kind).get("mimetype") or "file"))
+        if not (media_type := str(Fields(part.peek(kind) or {}).get("mimetype") or "file")).startswith("image/"):
+            raise not_text(path, media_type)
+        message.texts.append(Fragment(mark_for_part(part, transcript), weight))
     elif kind != "cachepoint":
         raise not_text(path, part.text("type") or part.find(kind) or kind)
 
@@ -130,6 +136,8 @@ def read_result(fields: Fields, transcript: Transcript) -> Message:
         result.texts = text_fragments(fields, transcript, *names)
     else:
         result.texts = [Fragment("" if value is None else result_text(value))]
+    if fields.find("parts"):  # Gemini's images
+        result.texts += text_fragments(fields, transcript, "parts")
     # No template has a place for failure, so only success counts as read.
     for name in ("iserror", "status", "outcome"):
         if fields.peek(name) in (False, "success", "completed", "OUTCOME_OK"):
@@ -152,17 +160,3 @@ def are_parts(content: Any) -> bool:
         return bare in ("text", *MEDIA) and part.keys() <= {*KEYS_OF_A_PART, kind, bare}
 
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
-
-
-def refuse_media(fields: Fields) -> None:
-    for name in MEDIA:
-        if name in fields.keys and fields.get(name):
-            raise not_text(fields.path(name), name.rstrip("s"))
-
-
-def not_text(path: str, kind: str) -> InvalidRecord:
-    kind = next((name for name in ("image", "audio", "video") if name in kind.lower()), repr(kind))
-    article = "an" if kind in ("image", "audio") else "a"
-    return InvalidRecord(
-        "not_text", f"{path} holds {article} {kind} part; packer reads text only.", "Remove the record"
-    )

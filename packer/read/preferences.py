@@ -33,11 +33,11 @@ from packer.read.fields import (
     plain_key,
     structure,
 )
+from packer.read.images import refuse_media, require_placed
 from packer.read.layouts import add_conversation, add_prompt, read_chat
 from packer.read.loss import label_of, record_weight, require_labels_agree
 from packer.read.messages import add_messages, are_turns, as_message_list, holds_conversation
 from packer.read.moss import as_messages, read_moss
-from packer.read.parts import refuse_media
 from packer.read.transcript import Message, ReadOptions, Transcript, without_answer
 from packer.read.unread import finish, missing_prompt, possible_prompts
 
@@ -50,13 +50,14 @@ def parse_any_preference(value: Any, task: str, options: ReadOptions, findings: 
     record, transcript = Fields(value), Transcript(options, findings)
     if options.columns:
         apply_columns(record, transcript)
-    refuse_media(record)
     weight = record_weight(record, transcript)
     preference = _read_pair(record, transcript) if task == "dpo" else _read_labelled(record, transcript)
     preference.weight = weight
     if not weight:
         raise OfNoUse("nothing_trained", "the record switches its loss off.")
-    finish(record, [side for side in preference.sides if isinstance(side, Conversation)], transcript, has_label=True)
+    conversations = [side for side in preference.sides if isinstance(side, Conversation)]
+    require_placed(record, conversations, transcript)
+    finish(record, conversations, transcript, has_label=True)
     return preference
 
 
@@ -130,10 +131,10 @@ def _add_record(record: Fields, names: tuple[str, ...], owner: Fields, into: Tra
     side = record.child(*names)
     if (listed := as_message_list(side.peek(*MESSAGES))) and not _is_whole(listed):
         _add_given_prompt(record, owner, into)
-    refuse_media(side)
     if read_chat(side, into, record_weight(side, into)) is None:
         detail = f"`{side.place}` is a record whose keys ({keys_of(side)}) match no layout."
         raise InvalidRecord("unknown_layout", detail, "Name its prompt and both answers with --column NAME=PATH")
+    refuse_media(side)
     return True
 
 

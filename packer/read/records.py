@@ -66,7 +66,7 @@ def hash_of_record(value: Any) -> int:
     try:
         data = _encode(value)
     except OverflowError:  # an integer of more than 64 bits
-        data = json.dumps(value, sort_keys=True).encode()
+        data = json.dumps(value, sort_keys=True, default=repr).encode()
     return xxhash.xxh3_64_intdigest(data) >> 1
 
 

@@ -166,7 +166,8 @@ def _converter(kind: pa.DataType, path: str, classes: Classes) -> Convert | None
         return _short_float
     if types.is_float16(kind):
         return float
-    return partial(_instead_of_bytes, path) if _holds_bytes(kind) else None
+    is_image = "image" in path.lower() and not _is_in_call(path)
+    return partial(_instead_of_bytes, path) if _holds_bytes(kind) and not is_image else None
 
 
 def _from_map(path: str, convert: Convert | None, pairs: list[tuple]) -> dict:

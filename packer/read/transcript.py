@@ -88,6 +88,7 @@ class Transcript:
     tools: list[Json] = field(default_factory=list)
     variables: Json = field(default_factory=dict)
     documents: list[Json] = field(default_factory=list)
+    images: Json = field(default_factory=dict)  # the reference of each mark
     switches: dict[str, float] = field(default_factory=dict)  # by place: 0 if loss is explicitly off, more if on
     is_to_avoid: bool = False  # whether the answer is a rejected one, or is labelled false
 
@@ -132,6 +133,7 @@ class Transcript:
         conversation = Conversation([message.in_form() for message in self.messages], self.tools or None)
         conversation.variables = self.variables or None
         conversation.documents = self.documents or None
+        conversation.images = self.images or None
         weights, weighted_text = {}, {}
         for index, message in enumerate(self.messages):
             if not message.weight:

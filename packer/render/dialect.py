@@ -8,7 +8,7 @@ from itertools import product
 
 from packer.errors import InvalidRecord
 from packer.json_text import parse_embedded
-from packer.model import Conversation, Json
+from packer.model import IMAGE_MARK, Conversation, Json
 from packer.render.sandbox import Sandbox, Steps, TemplateRefused
 
 # Each text of a probe starts with a word of its own. A rendering that holds the word shows that text, whatever it adds.
@@ -63,6 +63,8 @@ class Dialect:
             inputs["documents"] = conversation.documents
         # A role and a text need no other form.
         messages = [m if len(m) == 2 and not self.in_parts else self._in_form(m) for m in conversation.messages]
+        if conversation.images:
+            messages = [_with_image_parts(message, conversation.images) for message in messages]
         inputs.update(messages=messages, tools=conversation.tools, add_generation_prompt=prompt)
         return self.sandbox.render(inputs, steps)
 
@@ -104,6 +106,13 @@ class Dialect:
                     raise InvalidRecord("malformed", f"the arguments of {name} are not a JSON object.")
             calls.append({**call, "function": {"name": name, "arguments": arguments}})
         return {**message, "tool_calls": calls}
+
+
+def _with_image_parts(message: Json, images: Json) -> Json:
+    content = message.get("content")
+    texts = IMAGE_MARK.split(content[0]["text"] if isinstance(content, list) else content or "")
+    parts = [{"type": "image"} if text in images else {"type": "text", "text": text} for text in texts if text]
+    return {**message, "content": parts} if len(texts) > 1 else message
 
 
 def learn_dialect(sandbox: Sandbox, variables: Json) -> Dialect:

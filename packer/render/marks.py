@@ -8,13 +8,13 @@ true one, then the marks changed nothing and show where each text went:
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import Any, NamedTuple
 
-from packer.model import Conversation, Json
+from packer.model import IMAGE_MARK, Conversation, Json
 from packer.render.dialect import Dialect
 from packer.render.sandbox import Steps, TemplateRefused
 
@@ -62,6 +62,7 @@ class Marked:
             self._mark = f"@{number}^"
         self.tags, self._spelled, self._way = tags, spelled, way
         self._weighted_text = conversation.weighted_text or {}
+        self._images = conversation.images or {}
         self.origins: list[Origin] = []
 
         messages = []
@@ -110,6 +111,11 @@ class Marked:
         for key in ("name", "tool_call_id"):
             if key in message:
                 marked[key] = self._spellings(index, message[key])
+        if self._images and role != "assistant" and len(texts := IMAGE_MARK.split(message["content"])) > 1:
+            parts = [part for text in texts for part in self._unless_image(index, role, text)]
+            # An answer is looked for after the text before it, so one must follow the last image.
+            ending = self._pair(Origin(index, TEXT, "")) if self._way.marks_empty and not texts[-1].strip() else ""
+            return {**marked, "content": "".join(parts) + ending}
         if self._way.marks_empty and is_blank_input(message):
             return {**marked, "content": self._pair(Origin(index, TEXT, "")) + message["content"]}
         for kind in (REASONING, TEXT):
@@ -118,6 +124,9 @@ class Marked:
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
         return marked
+
+    def _unless_image(self, index: int, role: str, text: str) -> Iterable[str]:
+        return [text] if text in self._images else self._parts(index, role, TEXT, text)
 
     def _parts(self, index: int, role: str, kind: str, text: str) -> Iterator[str]:
         """The text, marked in parts: it is cut at the template's tags, and where its weight changes."""
@@ -243,7 +252,8 @@ def ways_to_mark(messages: list[Json], tags: re.Pattern[str]) -> Iterator[Way]:
 
 
 def is_blank_input(message: Json) -> bool:
-    return message["role"] in ("user", "tool") and not message["content"].strip()
+    """Or whether it is blank after its last image."""
+    return message["role"] in ("user", "tool") and not message["content"].rpartition("\ufdd0")[2].strip()
 
 
 def escaped(text: str) -> list[str]:

@@ -74,7 +74,7 @@ class Searcher:
 
     def places(self, conversation: Conversation, rendering: str) -> Places | None:
         """None if a text is missing, or if the record holds what only the full path handles."""
-        if conversation.weighted_text or conversation.documents:
+        if conversation.weighted_text or conversation.documents or conversation.images:
             return None
         arguments: list = []
         plain = self.plain(conversation)
@@ -103,7 +103,7 @@ class Searcher:
 
     def plain(self, conversation: Conversation) -> Plain | None:
         messages = conversation.messages
-        has_more = conversation.tools or conversation.weighted_text or conversation.documents
+        has_more = conversation.tools or conversation.weighted_text or conversation.documents or conversation.images
         if has_more or sum(map(len, messages)) != 2 * len(messages):
             return None
         if has_empty_system := len(messages) > 1 and messages[0] == EMPTY_SYSTEM:

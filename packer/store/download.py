@@ -15,6 +15,7 @@ import tempfile
 import uuid
 import weakref
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -23,7 +24,8 @@ import pyarrow as pa
 from packer.errors import PackerError
 from packer.store.arrow import map_verified
 from packer.store.disk import cache_folder, cache_limit, explaining_faults, flock
-from packer.store.manifest import MANIFEST, PARTS, checksum
+from packer.store.images import ImageStore
+from packer.store.manifest import MANIFEST, PARTS, checksum, read_manifest, verify
 from packer.store.remote import Remote
 from packer.store.shards import Shard, ShardsFolder, replaced, shard_name
 from packer.store.tokenizer import ARCHITECTURE, Architecture, read_architecture
@@ -56,7 +58,24 @@ class RemoteShards(ShardsFolder):
         self.root = Path("COPY")  # in advice, since only a local copy can be balanced again
 
     def batches(self, rank: int) -> list[pa.RecordBatch]:
-        expected = self.manifest["files"][rank]["checksum"]
+        return self._cached(f"shards/{shard_name(rank)}", self.manifest["files"][rank]["checksum"])
+
+    def image_store(self) -> ImageStore:
+        """Any row may need any file, so each machine fetches all."""
+        assert self.images
+        files = (self._cached(f"tokens/{file['name']}", file["checksum"]) for file in self.images["files"])
+        return ImageStore(chain.from_iterable(files), str(self.remote / "tokens"))
+
+    def tokenizer_folder(self, scratch: Path) -> Path:
+        """A copy in `scratch`, which is empty if there is none."""
+        if (manifest := self._file(f"tokenizer/{MANIFEST}")).find():
+            manifest.download(scratch / MANIFEST)
+            for file in read_manifest(scratch)["files"]:
+                self._file(f"tokenizer/{file['name']}").download(scratch / Path(file["name"]).name)
+                verify(scratch, file)
+        return scratch
+
+    def _cached(self, name: str, expected: str) -> list[pa.RecordBatch]:
         if not re.fullmatch(r"[0-9a-f]{32}", str(expected)):  # it becomes a path
             raise PackerError(f"{self.remote / 'shards' / MANIFEST}: is damaged.", "Make the output again.")
         entry = cache_folder() / "shards" / expected
@@ -68,7 +87,7 @@ class RemoteShards(ShardsFolder):
                 with suppress(PackerError):  # it is not there yet, or damaged
                     return map_verified(entry, cached)
                 try:
-                    _fetch(self._file(f"shards/{shard_name(rank)}"), entry / cached["name"], expected)
+                    _fetch(self._file(name), entry / cached["name"], expected)
                 except PackerError:
                     if self._was_replaced():
                         raise replaced(self.place) from None

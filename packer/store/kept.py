@@ -14,6 +14,7 @@ TAKEN = frozenset(
         *("input_ids", "no_loss_spans", "source", "line", "role_ends", "roles", "turn_ends", "notes", "full_length"),
         *("turns_cut", "labels", "seq_lengths", "sample_ids", "sample_id", "step", "row", "attention_mask"),
         *("position_ids", "loss_mask", "seq_start_id", "record_hash", "weighted_spans", "span_weights"),
+        "image_spans",
     )
 )
 # The boolean column that a --task adds. From there on it is a kept field like any other.

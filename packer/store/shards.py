@@ -38,6 +38,7 @@ from packer.errors import PackerError
 from packer.model import NO_LOSS, Json, Plan
 from packer.options import Planning
 from packer.store.arrow import binaries, flat, lists, map_verified, numbers, sizes_of, view
+from packer.store.images import IMAGE_SPANS, ImageStore, spans_in
 from packer.store.index import Indexed
 from packer.store.manifest import differing_checksum, fingerprint, listed_path, read_manifest
 from packer.store.staging import finished_folder
@@ -164,6 +165,9 @@ class RowMaker:
             columns[own_column(SHARED_LENGTHS, kept)] = lists(numbers(shared), row_sizes)
         if self.pad_to > 1:
             columns[TRUE_LENGTHS] = lists(numbers(lengths), row_sizes)
+        if self.tokens.image_files:
+            spans = pa.concat_arrays([spans_in(file.batch.slice(line, 1)) for file, line in places])
+            columns[IMAGE_SPANS] = lists(spans, row_sizes)
         for name in kept:
             values = pa.concat_arrays([file.batch.column(name).slice(line, 1) for file, line in places])
             columns[name] = lists(values, row_sizes)
@@ -220,6 +224,7 @@ class ShardsFolder:
         self.kept: list[str] = self.manifest["kept_fields"]
         self.task: str = self.manifest["task"]
         self.is_weighted: bool = self.manifest.get("weighted", False)  # whether some weight is neither 0 nor 1
+        self.images: Json | None = self.manifest.get("images")  # their files in tokens/, and the processor's options
         self.dp = len(self.manifest["files"])
         self.is_packed: bool = self.manifest["counts"]["samples"] > self.manifest["counts"]["rows"]
         self._passed: set[tuple] = set()
@@ -235,6 +240,14 @@ class ShardsFolder:
         if stored := self.manifest["architecture"]:
             return Architecture(**stored)
         return self.tokens.architecture if self.tokens and self.tokens.has_tokenizer else None
+
+    def image_store(self) -> ImageStore:
+        assert self.images
+        return ImageStore.of(self.root / "tokens", self.images["files"])
+
+    def tokenizer_folder(self, _scratch: Path) -> Path:
+        """It is missing if the shards were copied alone."""
+        return self.tokens.tokenizer_path if self.tokens and self.tokens.has_tokenizer else self.root / "tokenizer"
 
     def command(self, dp: int) -> str:
         """What makes shards like these for a new run on `dp` ranks."""

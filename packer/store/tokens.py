@@ -24,6 +24,7 @@ from packer.arrays import offsets_of, ranges_of, sums_of
 from packer.errors import PackerError, record_at
 from packer.model import NO_LOSS, Json, Samples
 from packer.store.arrow import binaries, flat, lists, map_stream, map_verified, numbers, sizes_of, view
+from packer.store.images import work_of
 from packer.store.kept import arrow_type, kept_names
 from packer.store.manifest import checksum_of_open, fingerprint, listed_path, read_manifest, require_checksum, verify
 from packer.store.staging import finished_folder
@@ -194,7 +195,8 @@ class TokensFolder:
         self.root = root
         self.path = finished_folder(root, "tokens", "tokenize", "packer tokenize DATA")
         self.manifest = read_manifest(self.path)
-        self.files: list[Json] = self.manifest["files"]
+        self.files: list[Json] = [file for file in self.manifest["files"] if "images" not in file]
+        self.image_files: list[Json] = [file for file in self.manifest["files"] if "images" in file]
         self.task: str = self.manifest["settings"]["task"]
         self.kept = kept_names(self.manifest["settings"]["keep"], self.task)
         # Only upgrade.py gives a manifest these two keys.
@@ -237,6 +239,11 @@ class TokensFolder:
     @cached_property
     def is_weighted(self) -> bool:
         return any(map(has_weights, self.batches()))
+
+    @cached_property
+    def image_work(self) -> np.ndarray | None:
+        """Of each sample: the vision encoder's work, in tokens. None if no sample has an image."""
+        return np.concatenate(list(map(work_of, self.batches()))) if self.image_files else None
 
     def weights(self) -> np.ndarray:
         """Of each sample: the sum of its tokens' weights."""

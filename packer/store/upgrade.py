@@ -9,7 +9,8 @@ from packer.model import MOSS_FIELDS, Json
 LACKED: dict[str, Json] = {
     "tokens": {
         "settings": {"columns": {}, "split": None, "subset": None, "encoding": None, "system": None}
-        | {"strip": [], "add_tokens": False, "task": "sft", "weights": {}},
+        | {"strip": [], "add_tokens": False, "task": "sft", "weights": {}}
+        | {"image_folder": None, "fetch_images": False, "image_options": {}},
         "counts": {"markup": {}, "changed_by_reason": {}, "input_warnings": []},
         "templates": None,  # format 1 has only their fingerprint
         "stops": None,  # stops.py then finds them in the samples

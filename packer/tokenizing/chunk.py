@@ -14,6 +14,7 @@ from packer.errors import InvalidRecord, OfNoUse, PackerError, record_at
 from packer.model import Json, Samples
 from packer.read.chunks import Chunk
 from packer.store.arrow import view, write_stream
+from packer.store.images import IMAGE_SPANS, Inbox, spans_column
 from packer.store.kept import merge_types, type_of
 from packer.store.manifest import checksum, code_fingerprint, fingerprint
 from packer.store.staging import Stage, renamed_to
@@ -32,13 +33,16 @@ def tokenize_chunk(task: tuple[Job, Stage, Chunk]) -> Json:
     job, stage, chunk = task
     key = fingerprint([chunk.fingerprint, job.made_from(), job.fast_refusal, job.replays, code_fingerprint("**/*.py")])
     samples_path, report_path = stage.saved / f"{key}.arrow", stage.saved / f"{key}.json"
+    inbox = Inbox(chunk.folders, job.settings.image_folder, stage.saved)
     with suppress(OSError, ValueError, KeyError):
         report = json.loads(report_path.read_bytes())
-        if report.pop("seal") == fingerprint(report) and report["checksum"] in (None, _checksum(samples_path)):
+        is_whole = report.pop("seal") == fingerprint(report) and report["checksum"] in (None, _checksum(samples_path))
+        if is_whole and inbox.still_serves(report):
             return {**report, "name": samples_path.name, "reused": True}  # a saved name could lead anywhere
 
-    batch, report = samples_of(job, chunk)
-    report.update(content=chunk.fingerprint, name=samples_path.name, checksum=None)
+    batch, report = samples_of(job, chunk, stage.saved)
+    content = fingerprint([chunk.fingerprint, report["images"]]) if report["images"] else chunk.fingerprint
+    report.update(content=content, name=samples_path.name, checksum=None)
     report["bytes"] = chunk.size
     if batch is not None:
         with renamed_to(samples_path, stage.scratch) as path:
@@ -49,12 +53,12 @@ def tokenize_chunk(task: tuple[Job, Stage, Chunk]) -> Json:
     return {**report, "reused": False}
 
 
-def samples_of(job: Job, chunk: Chunk) -> tuple[pa.RecordBatch | None, Json]:
-    pipeline = _pipeline_for(job)
+def samples_of(job: Job, chunk: Chunk, images_to: Path | None = None) -> tuple[pa.RecordBatch | None, Json]:
+    pipeline, inbox = _pipeline_for(job), Inbox(chunk.folders, job.settings.image_folder, images_to)
     counts: Counter = Counter()
     records: list[Record] = []
     parts: list[Samples] = []
-    for some, samples in pipeline.run(chunk, counts):
+    for some, samples in pipeline.run(chunk, counts, inbox):
         parts += [samples] if samples else []
         for record in some:
             if isinstance(refusal := record.refusal, InvalidRecord) and not job.settings.skip_invalid:
@@ -73,9 +77,14 @@ def samples_of(job: Job, chunk: Chunk) -> tuple[pa.RecordBatch | None, Json]:
         samples = Samples.end_to_end(parts)
         types = type_changes[-1][1] if type_changes else {}
         batch = to_batch(samples, _origins(kept, with_fields=bool(types)), types)
+        images = [sample.outline.images for record in kept for sample in record.samples] if inbox.known else []
+        if any(images):
+            batch = batch.append_column(IMAGE_SPANS, spans_column(samples, images))
+            counts["images"] = sum(map(len, images))
         _count(kept, samples, batch, pipeline.encoder.vocabulary, counts)
     lines = [record.line for record in kept] or [0]
     report: Json = {"counts": dict(counts), "rejected": rejected, "types": type_changes}
+    report |= {"images": list(dict.fromkeys(image.key for image in inbox.known.values())), "image_files": inbox.outside}
     report["lines"] = [min(lines), max(lines)]
     if not kept and records and isinstance(first := records[0].refusal, InvalidRecord):
         report["way_out"] = first.way_out

@@ -73,7 +73,9 @@ def _by_file(chunks: list[SavedChunk]) -> list[list[SavedChunk]]:
 def _write_file(task: _Task) -> str:
     batches = [_widened(chunk, task.types) for chunk in task.chunks]
     with renamed_to(task.path, task.scratch) as path:
-        write_stream(path, pa.Table.from_batches(batches).combine_chunks().to_batches())
+        # A chunk with no image lacks their column.
+        table = pa.concat_tables([pa.Table.from_batches([batch]) for batch in batches], promote_options="default")
+        write_stream(path, table.combine_chunks().to_batches())
         return checksum(path)
 
 

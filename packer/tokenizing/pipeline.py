@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from operator import itemgetter
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from packer.arrays import sums_of
 from packer.encode.batch import Batch, SampleRef
 from packer.encode.encoder import Encoder
 from packer.errors import InvalidRecord, OfNoUse, PackerError, record_at
@@ -34,6 +35,7 @@ from packer.model import (
 from packer.options import Settings, TrainOn
 from packer.read.chunks import Chunk, records_of
 from packer.read.edits import edited, loses_last_answer, results_in_questions
+from packer.read.images import require_no_placeholder
 from packer.read.moss import as_messages, as_moss
 from packer.read.records import hash_of_record, parse_preference, parse_record
 from packer.read.transcript import ReadOptions
@@ -43,6 +45,7 @@ from packer.render.dialect import has_loose_ids
 from packer.render.moss import MossRenderer
 from packer.render.plain import PROMPT, given_draft, text_draft
 from packer.render.spellings import Cutter
+from packer.store.images import Inbox, read_vision
 from packer.store.kept import TASK_FIELDS, kept_values, require_all
 from packer.store.tokenizer import Vocabulary
 from packer.tokenizing.fit import ChatFit, Fitting, fit_moss, fit_text, fit_whole, too_long
@@ -50,6 +53,10 @@ from packer.tokenizing.job import Job
 from packer.tokenizing.policy import share_prompts, weigh_samples, weighed
 from packer.warning_table import Warn
 
+if TYPE_CHECKING:
+    from packer.images.drafts import Images
+
+IMAGE_BYTES = 8 << 10  # about the text of an image's tokens
 BATCH_BYTES = 1 << 20  # what is encoded at once stays in the processor's cache
 GROUP = "group"  # `--keep group` names the record of each sample, where a record of several has no such field
 CHOSEN_FIRST = [{TASK_FIELDS["dpo"]: True}, {TASK_FIELDS["dpo"]: False}]
@@ -79,16 +86,16 @@ class Pipeline:
         self._drafting = Drafting(job, encoder.vocabulary)
         self._counts: Counter = Counter()
 
-    def run(self, chunk: Chunk, counts: Counter) -> Iterator[tuple[list[Record], Samples | None]]:
+    def run(self, chunk: Chunk, counts: Counter, inbox: Inbox) -> Iterator[tuple[list[Record], Samples | None]]:
         """For each batch, its records and their samples. Without --skip-invalid, it may end at an invalid record."""
         self._counts = counts
         self.encoder.start_chunk()
-        self._drafting.start_chunk(counts)
+        self._drafting.start_chunk(counts, inbox)
         records: list[Record] = []
         size = 0
         for record in parse_chunk(chunk, self._settings, counts):
             records.append(record)
-            size += record.size
+            size += record.size + (IMAGE_BYTES if self._drafting.vision and _has_images(record.content) else 0)
             if isinstance(record.refusal, InvalidRecord) and not self._settings.skip_invalid:
                 break
             if size > BATCH_BYTES:
@@ -144,6 +151,8 @@ class Pipeline:
             return None
         samples = batch.gather([sample for record in kept for sample in record.samples])
         weigh_samples(samples, [record.weight for record in kept for _ in record.samples], self._settings.weights)
+        if (vision := self._drafting.vision) and _refuse_stray_tokens(kept, samples, vision.token_id):
+            return self._with_loss(kept, batch)
         if self._settings.task == "dpo" and (useless := list(share_prompts(samples))):
             for pair, refusal in useless:
                 _refuse(kept[pair], refusal)
@@ -215,10 +224,10 @@ class Drafting:
         self._facts, self._vocabulary_size = vocabulary.facts, len(vocabulary)
         self._train_on: TrainOn = job.settings.train_on or "assistant"
         self._reads_markup = job.settings.special_text != "text"
-        self._counts: Counter = Counter()
+        self.vision = read_vision(job.tokenizer_folder)
 
-    def start_chunk(self, counts: Counter) -> None:
-        self._counts = counts
+    def start_chunk(self, counts: Counter, inbox: Inbox) -> None:
+        self._counts, self._inbox = counts, inbox
         if "_chat" in vars(self):
             self._chat.start_chunk()
 
@@ -242,8 +251,10 @@ class Drafting:
         return [self._of_ids(given) for given in (content if isinstance(content, list) else [content])]
 
     def chat_draft(self, conversation: Conversation, may_be_rough: bool) -> Draft:
-        draft = self._chat.drafter_for(conversation).draft(conversation, may_be_rough)
-        return weighed(draft, self._train_on, conversation.muted, conversation.weights)
+        drafter = self._chat.drafter_for(conversation)
+        draft = drafter.draft(conversation, may_be_rough)
+        draft = weighed(draft, self._train_on, conversation.muted, conversation.weights)
+        return self._images.expanded(draft, conversation, drafter.template) if conversation.images else draft
 
     def _of_conversation(self, record: Record, conversation: Conversation) -> tuple[Conversation, Draft]:
         """The conversation less the markup that it has written itself, and its draft. Most pass unchanged."""
@@ -252,11 +263,17 @@ class Drafting:
         needs_answer = not messages or self._settings.split_turns or self._train_on in ("assistant", "last")
         if needs_answer and "assistant" not in map(itemgetter("role"), reversed(messages)):
             raise OfNoUse("nothing_trained", "it has no assistant message.")
+        if conversation.images:
+            self._images.read(conversation, record.source, self._inbox)
+        elif self.vision:
+            require_no_placeholder(conversation)
         template = self._chat.drafter_for(conversation).template
         if self._reads_markup:
             # To say nothing may be the very fault that a rejected answer shows.
             bare = written.without_stop_markers(conversation, template, mutes_empty=self._settings.task == "sft")
             if written.has_marked_up_prompt(bare, template):
+                if bare.images:
+                    raise InvalidRecord("bad_image", "it has an image, and a prompt in the model's markup already.")
                 record.changes.add("already_in_markup")
                 draft = written.marked_up_draft(bare, template, self._cutter)
                 return bare, weighed(draft, self._train_on, bare.muted, bare.weights)
@@ -320,6 +337,15 @@ class Drafting:
         return ChatRenderer(*template, settings.special_text or "text", job.replays)
 
     @cached_property
+    def _images(self) -> "Images":
+        if self.vision is None:
+            detail = f"it holds an image, and {self._settings.tokenizer} has no processor for images."
+            raise InvalidRecord("not_text", detail, "Name a model for images with --tokenizer, or remove the record")
+        from packer.images.drafts import Images
+
+        return Images(self._job.tokenizer_folder, self.vision, self._settings)
+
+    @cached_property
     def _moss(self) -> MossRenderer:
         return MossRenderer(self._facts, self._settings.special_text or "token")
 
@@ -365,10 +391,28 @@ def _share_out_fields(record: Record, samples: list[Pretokenized], keep: list[st
 def _in_markup(content: Conversation | MossConversation, chat_template: str | None, counts: Counter) -> Content:
     """As the markup that --chat-template names takes it."""
     if isinstance(content, Conversation):
+        if content.images and chat_template == "moss":
+            raise InvalidRecord("not_text", "it holds an image, which MOSS's markup has no place for.")
         return as_moss(content) if chat_template == "moss" else content
     if content.turns_left_out:
         counts["turns_past_num_turns"] += content.turns_left_out
     return content if chat_template in (None, "moss") else as_messages(content)
+
+
+def _has_images(content: object) -> bool:
+    first = content.sides[0] if isinstance(content, Preference) else content
+    return isinstance(first, Conversation) and bool(first.images)
+
+
+def _refuse_stray_tokens(records: list[Record], samples: Samples, token_id: int) -> bool:
+    """Whether some record has image tokens with no pixels, as one that brings its own ids may."""
+    counts = iter(sums_of(samples.ids == token_id, samples.lengths).tolist())
+    for record in records:
+        if sum([next(counts) != sum(image.tokens for image in sample.outline.images) for sample in record.samples]):
+            _refuse(
+                record, InvalidRecord("bad_image", f"it has the image token, id {token_id}, where no image stands.")
+            )
+    return any(record.refusal for record in records)
 
 
 def _encode(batch: Batch, draft_lists: list[list[Draft]]) -> list[list[SampleRef]]:

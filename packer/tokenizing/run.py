@@ -18,6 +18,7 @@ from packer.options import Settings
 from packer.read.chunks import read_chunks
 from packer.read.files import Source, unchanged
 from packer.render.chat import ReplayFailed
+from packer.store.images import read_vision, write_images
 from packer.store.kept import merge_types
 from packer.store.manifest import checksum, fingerprint, write_manifest
 from packer.store.staging import Stage
@@ -108,7 +109,8 @@ def _write_tokens(
     saved: list[SavedChunk] = []
     content, first_rejected, way_out = "", "", ""
     reading = job.settings.reading(warnings)
-    tasks = ((job, stage.anywhere(), chunk) for chunk in read_chunks(sources, reading, workers.ray is None))
+    chunks = read_chunks(sources, reading, workers.ray is None, read_vision(job.tokenizer_folder) is not None)
+    tasks = ((job, stage.anywhere(), chunk) for chunk in chunks)
     with (
         unchanged(sources),
         (stage.new / REJECTED).open("w") as rejected,
@@ -116,6 +118,7 @@ def _write_tokens(
     ):
         for report in reports:
             counts.update(report["counts"], chunks=1, chunks_reused=int(report["reused"]), bytes=report["bytes"])
+            counts["image_files"] += len(report["image_files"])
             fit.require(counts)
             content = fingerprint([content, report["content"]])
             for place, kinds in report["types"]:
@@ -139,10 +142,12 @@ def _write_tokens(
         cause = f"no record was kept ({summary['records']:,} read{reasons}).{first_rejected}"
         raise PackerError(cause, f"{way_out}." if way_out else nothing_kept_way_out(summary))
     files = join_chunks(saved, types, stage, workers)
+    if counts["images"]:
+        files += write_images(folder, files, lambda key: (stage.saved / key).read_bytes())
     body = {**job.made_from(), "input_fingerprint": content, "counts": summary}
     body |= {"rejected_checksum": checksum(stage.new / REJECTED), "files": files}
     write_manifest(folder, "tokens", body)
     warnings += fit.warnings(counts) + warnings_of(summary, job.settings.task)
     summary |= {"added_tokens": facts.new_tokens, "embedding_size": facts.embedding_size}
-    chunks = {key: counts[key] for key in ("chunks", "chunks_reused")}
-    return {"settings": body["settings"], **summary, **chunks, "warnings": warnings}
+    work = {key: counts[key] for key in ("chunks", "chunks_reused", "images", "image_files")}
+    return {"settings": body["settings"], **summary, **work, "warnings": warnings}

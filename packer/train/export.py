@@ -121,6 +121,11 @@ def _require_served(to: Target, folder: TokensFolder | ShardsFolder) -> None:
             "answer, the bad ones too.",
             "Export --to trl or --to jsonl, or train with packer.trainers.",
         )
+    if folder.images if isinstance(folder, ShardsFolder) else folder.image_files:
+        raise PackerError(
+            f"{root}: has images, and an export would hold their tokens without their pixels.",
+            "Train with packer.trainers or packer.ShardDataset(model=...).",
+        )
     if folder.is_weighted and to != "jsonl":
         raise PackerError(
             f"{root}: has loss weights other than 0 and 1, which the trainer of --to {to} would ignore.",

@@ -15,6 +15,11 @@ PASS_THE_MODEL = "pass model=, so that the loader tests it, or pass padded=True"
 
 
 def form_without_model(shards: ShardsFolder, padded: bool, proved_apart: bool) -> Form:
+    if shards.images and not padded:
+        raise PackerError(
+            f"{shards.place}: has images, and the positions of their tokens depend on the model.",
+            "Pass model= to ShardDataset, or padded=True.",
+        )
     architecture = shards.architecture()
     if shards.is_packed and not (padded or proved_apart):
         require_apart(shards, installed("transformers"), PASS_THE_MODEL, "proved_apart=True")

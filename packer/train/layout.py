@@ -10,13 +10,14 @@ samples 7 8 9, 7 8 4 and 7 5:
     paths     [0, 1, 2], [0, 1, 3], [0, 4]    as places: indexes into `input_ids.flatten()`
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from packer.arrays import joined, offsets_of, positions_in, ranges_of, slices_of
+from packer.errors import PackerError
 from packer.model import NO_LOSS
 
 try:
@@ -25,6 +26,9 @@ except ImportError:
     raise ImportError(
         'This part of packer needs torch. Install the extra: pip install ".[torch]" in a clone of packer.'
     ) from None
+
+if TYPE_CHECKING:
+    from packer.train.pixels import Pixels
 
 PATHS = "packer_paths"  # the input that the model hands on to its attention
 
@@ -73,6 +77,7 @@ class Layout:
     lengths: np.ndarray  # of each sample's own tokens, with the padding of --pad-to
     true_lengths: np.ndarray
     shared: np.ndarray
+    pixels: "Pixels | None" = None
 
     def inputs(self) -> dict[str, Any]:
         inputs = self._padded_inputs() if self.form.padded else packed_inputs(self.ids, self.labels, self.lengths)
@@ -84,7 +89,17 @@ class Layout:
             inputs["position_ids"] = inputs["position_ids"].repeat(4, 1, 1)
         if self.form.causal_types:
             inputs["token_type_ids"] = torch.ones_like(inputs["input_ids"])
-        return inputs
+        return inputs | self.pixels.inputs(self, inputs) if self.pixels else inputs
+
+    def with_pixels(self, pixels: "Pixels | None") -> "Layout":
+        """The tokens of a blank image are padding at the end of the last sample, which no token before them sees."""
+        if pixels is None:
+            return self
+        count, lengths = len(pixels.blank_ids), self.lengths.copy()
+        lengths[-1] += count
+        ids, labels = np.append(self.ids, pixels.blank_ids), np.append(self.labels, np.full(count, NO_LOSS))
+        weights = np.append(self.weights, np.zeros(count, np.float32))
+        return replace(self, ids=ids, labels=labels, weights=weights, lengths=lengths, pixels=pixels)
 
     @cached_property
     def targets(self) -> Targets:
@@ -111,7 +126,10 @@ class Layout:
         is_answer = (np.arange(len(parts)) % 2 == 1).repeat(sizes)
         labels, weights = np.where(is_answer, self.labels[places], NO_LOSS), self.weights[places] * is_answer
         lengths = sizes[::2] + sizes[1::2]
-        return Layout(self.form, self.pad_id, self.ids[places], labels, weights, lengths, lengths, 0 * lengths)
+        if self.pixels and self.pixels.token_id in self.ids[places[is_answer]]:
+            raise PackerError("an answer holds a tool's image, so it cannot follow another sample's prompt.")
+        rotated = Layout(self.form, self.pad_id, self.ids[places], labels, weights, lengths, lengths, 0 * lengths)
+        return rotated.with_pixels(self.pixels)
 
     def _padded_inputs(self) -> dict[str, Any]:
         """The width stays a multiple of --pad-to. The mask leaves that padding out too."""

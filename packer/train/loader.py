@@ -68,6 +68,12 @@ class ShardDataset(torch.utils.data.IterableDataset):
             raise _other_world_size(shards, world_size)
         if model is None:  # before a download, so that a refusal is quick
             self._form = form_without_model(shards, padded, proved_apart)
+        self._pixels = None
+        if shards.images:
+            from packer.train.pixels import PixelMaker
+
+            self._pixels = PixelMaker(shards, model)
+            padded = padded or self._pixels.needs_padding()
         self._shard: Shard | None = shards.shard(self._rank)
         self._rows_by_step = self._shard.rows_by_step
         self._order = Order(shards, self._rows_by_step, repeat=0)
@@ -218,7 +224,7 @@ class ShardDataset(torch.utils.data.IterableDataset):
         position = order.position_at(place)
         _, number = order.on_disk(position)
         row = self._stored_row(number)
-        layout = self._layout(row)
+        layout = self._layout(row).with_pixels(self._pixels.for_row(row) if self._pixels else None)
         inputs = layout.inputs()
         if self.shards.is_weighted:
             del inputs["labels"]  # so that a loop which would ignore the weights fails

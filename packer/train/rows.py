@@ -11,6 +11,7 @@ from packer.train.layout import PATHS, Layout, Targets, torch
 
 AUX_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")  # most models, JetMoE, DBRX
 TOKENS_AT_ONCE = 512  # whose logits are in float32: 300 MB with a vocabulary of 150,000
+BOUNDS = (PATHS, "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 WITHOUT_SHARING = "Balance again without --share-prefixes."
 
 
@@ -86,7 +87,21 @@ def run(model: Any, inputs: Mapping[str, Any]) -> Any:
             raise PackerError(f"the model cannot run a row with shared prefixes: {obstacle}.", WITHOUT_SHARING)
         else:
             del moved[PATHS], moved["attention_mask"]
+    if "pixel_values" in moved:
+        shield_vision_encoder(model)
     return model(**moved)
+
+
+def shield_vision_encoder(model: Any) -> None:
+    """A model hands its inputs on to that encoder, whose attention would take the samples' bounds for its own."""
+    kind = type(config_of(model, whole=True).vision_config)
+    encoder = next(module for module in model.modules() if type(getattr(module, "config", None)) is kind)
+    if _without_bounds not in encoder._forward_pre_hooks.values():
+        encoder.register_forward_pre_hook(_without_bounds, with_kwargs=True)
+
+
+def _without_bounds(_encoder: Any, arguments: tuple, named: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return arguments, {name: value for name, value in named.items() if name not in BOUNDS}
 
 
 def logits_at(model: Any, inputs: Mapping[str, Any], places: torch.Tensor) -> tuple[torch.Tensor, Any]:

@@ -250,8 +250,8 @@ def test_a_records_variables_and_documents_are_handed_on(spell):
 @pytest.mark.parametrize(
     ("record", "reason", "words"),
     [
-        ({"contents": [{"parts": [{"inlineData": {"mimeType": "image/png"}}]}]}, "not_text", "an image part"),
-        (chat(user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}])), "not_text", "an image"),
+        ({"contents": [{"parts": [{"inlineData": {"mimeType": "audio/wav"}}]}]}, "not_text", "an audio part"),
+        (chat(user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}])), "bad_image", "no image"),
         (chat(user([{"document": {"name": "d"}}])), "not_text", "a 'document' part"),
         (chat({"type": "web_search_call", "id": "w"}), "not_text", "messages[0] is a 'web_search_call' item"),
         ([{"instruction": "Q", "output": "A"}] * 2, "malformed", "the record is a list"),

@@ -67,9 +67,9 @@ def test_weights_and_answers_inside_a_prompt_are_muted():
     ("record", "reason", "words"),
     [
         (chat({"role": "narrator", "content": "x"}), "unknown_role", "messages[0].role is 'narrator'"),
-        (chat(user([{"type": "image_url", "image_url": "x"}])), "not_text", "messages[0].content holds an image part"),
+        (chat(user([{"type": "video_url", "video_url": "x"}])), "not_text", "messages[0].content holds a video part"),
         (chat(user([{"type": "input_audio"}])), "not_text", "an audio part"),
-        ({**chat(*PLAIN), "images": ["a.png"]}, "not_text", "images holds an image"),
+        ({**chat(*PLAIN), "images": ["a.png"]}, "bad_image", "`images` has 1 image"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "not_to_imitate", "preference pair"),
         ({"prompt": "Q", "completion": "A", "label": False}, "not_to_imitate", "label: false"),
         ({"body": 1}, "unknown_layout", "keys (body)"),

@@ -19,6 +19,7 @@ from packer.audit.find import near
 from packer.audit.find.texts import Spans, Words, mixed, spans_in, words_of
 from packer.model import AS_GIVEN, Json, Role
 from packer.store.arrow import flat, map_verified, sizes_of, view
+from packer.store.images import image_hashes
 from packer.store.tokenizer import Vocabulary, last_vocabulary
 from packer.store.tokens import TokensFolder, trained_counts
 from packer.warning_table import COMPARING, IF_PREFERRED, NEED_THE_TEXT, WARNINGS, Warn, fix_for
@@ -105,7 +106,7 @@ class Features(NamedTuple):
 
     warnings: np.ndarray  # a column for each of OF_ONE_SAMPLE
     record: np.ndarray  # a hash of the source and the line
-    exact: np.ndarray  # a hash of the ids and the mask
+    exact: np.ndarray  # a hash of the ids, the mask and the images
     signatures: np.ndarray
     bands: np.ndarray
 
@@ -113,8 +114,10 @@ class Features(NamedTuple):
     def of(cls, spans: Spans, *, warnings: bool = True, signed: bool = False) -> "Features":
         batch, not_asked = spans.batch, np.zeros((len(spans.batch), 0), bool)
         signatures = bands = not_asked
+        images = image_hashes(batch)
         if signed:
             hashes, owners = words_of(spans.texts())
+            hashes += images[spans.samples[owners]]  # beside other images, no word is the same
             signatures, bands = near.sign(Words(hashes, spans.samples[owners]).grams(near.GRAM), len(batch))
         places = zip(batch.column("source").to_pylist(), view(batch.column("line")).tolist(), strict=True)
         records = [xxhash.xxh3_64_intdigest(source.encode(), line) for source, line in places]
@@ -124,7 +127,7 @@ class Features(NamedTuple):
             for its in slices_of(sizes_of(batch.column("input_ids")))
         ]
         found = _warnings_in(spans) if warnings else not_asked
-        return cls(found, np.array(records, np.uint64), np.array(exact, np.uint64), signatures, bands)
+        return cls(found, np.array(records, np.uint64), np.array(exact, np.uint64) + images, signatures, bands)
 
     @classmethod
     def joined(cls, parts: Iterable["Features"]) -> "Features":

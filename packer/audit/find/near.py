@@ -20,6 +20,7 @@ import pyarrow as pa
 from packer.audit.find.texts import BASE, Words, spans_in, words_of
 from packer.model import Role
 from packer.store.arrow import numbers
+from packer.store.images import image_hashes
 from packer.store.tokenizer import Vocabulary
 
 GRAM = 5
@@ -181,12 +182,14 @@ def _read(stored: Stored, samples: np.ndarray) -> Iterator[tuple[np.ndarray, Wor
     """These samples, which rise, a few at a time: their numbers, their words, and whether each is of an answer."""
     files = np.searchsorted(stored.starts, samples, "right") - 1
     taken = [
-        stored.batch(index).select(COLUMNS).take(numbers(samples[files == index] - stored.starts[index]))
+        stored.batch(index).take(numbers(samples[files == index] - stored.starts[index]))
         for index in np.unique(files).tolist()
     ]
-    (batch,) = pa.Table.from_batches(taken).combine_chunks().to_batches()
+    images = np.concatenate(list(map(image_hashes, taken)))
+    (batch,) = pa.Table.from_batches([its.select(COLUMNS) for its in taken]).combine_chunks().to_batches()
     for spans in spans_in(batch, stored.vocabulary):
         hashes, owners = words_of(spans.texts())
+        hashes += images[spans.samples[owners]]
         is_answer = spans.trained & (spans.roles != Role.user)
         yield samples[: len(spans.batch)], Words(hashes, spans.samples[owners]), is_answer[owners]
-        samples = samples[len(spans.batch) :]
+        samples, images = samples[len(spans.batch) :], images[len(spans.batch) :]

@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from packer.errors import PackerError, wrong_argument
 from packer.store.arrow import flat
 from packer.store.download import RemoteShards
-from packer.store.manifest import MANIFEST, PARTS, read_manifest, verify
+from packer.store.manifest import MANIFEST, PARTS
 from packer.store.remote import Remote
 from packer.store.shards import ShardsFolder
 from packer.store.tokenizer import GENERATION_CONFIG
@@ -32,7 +32,7 @@ class Folder:
                 f"Use packer.trainers.{TRAINERS[self.shards.task]}, or tokenize again.",
             )
         with tempfile.TemporaryDirectory() as scratch:
-            files = _fetched(place / "tokenizer", Path(scratch)) if isinstance(place, Remote) else place / "tokenizer"
+            files = self.shards.tokenizer_folder(Path(scratch))
             # The shards may have been copied alone.
             self.tokenizer = AutoTokenizer.from_pretrained(files) if (files / MANIFEST).exists() else None
             generation = files / GENERATION_CONFIG
@@ -47,15 +47,6 @@ class Folder:
 
     def greatest_id(self, rank: int) -> int:
         return max(int(flat(rows.column("input_ids")).max()) for rows in self.shards.batches(rank % self.shards.dp))
-
-
-def _fetched(place: Remote, copy: Path) -> Path:
-    if _exists(place / MANIFEST):
-        (place / MANIFEST).download(copy / MANIFEST)
-        for file in read_manifest(copy)["files"]:
-            (place / file["name"]).download(copy / Path(file["name"]).name)
-            verify(copy, file)
-    return copy
 
 
 def parts_of(name: str, given: Any, task: str) -> tuple[Folder, Folder | None]:
