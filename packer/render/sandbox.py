@@ -52,7 +52,10 @@ class _GenerationTag(Extension):
 class _Dict:
     """In place of the class itself, through which `dict.clear(message)` would pass the sandbox."""
 
-    __call__, fromkeys = staticmethod(dict), dict.fromkeys
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict:
+        return dict(*args, **kwargs)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
