@@ -76,3 +76,13 @@ def test_the_guide_trains_with_a_loss_for_each_source_and_goes_on_with_other_sha
     recipe["balance"]["from_step"] = 20
     resumed = logged(script.replace("train()", 'train(resume_from_checkpoint="run/checkpoint-20")'))
     assert {key for log in resumed if log["step"] > 20 for key in log if key.startswith("loss/")} == {"loss/moss"}
+
+
+def test_the_readme_goes_from_a_recipe_to_a_training_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(SAMPLES, "sample_data")
+    files = {name: text for _, name, text in blocks_to_run((ROOT / "README.md").read_text())}
+    new_model("SFTTrainer").save_pretrained("tiny")
+    assert packer.build(yaml.safe_load(files["recipe.yaml"]) | {"tokenizer": TINY}, out="mixture")["ok"]
+    exec(files["train.py"].replace(DEFAULT_TOKENIZER, "tiny"), {})
+    assert (tmp_path / "run" / "checkpoint-1" / "model.safetensors").exists()
