@@ -20,7 +20,7 @@ from packer.read.layouts import COMPANIONS, parse_any
 from packer.read.loss import MESSAGE_MASKS
 from packer.read.moss import as_messages, usual_moss
 from packer.read.preferences import parse_any_preference
-from packer.read.tools import OPENING, is_json_object, unpad, usual_tool
+from packer.read.tools import OPENING, is_json_object, result_text, unpad, usual_tool
 from packer.read.transcript import ReadOptions
 from packer.read.unread import has_telling_name, pass_over
 from packer.tags import is_empty
@@ -33,6 +33,7 @@ MEANINGFUL |= {"inputids", "masks", "metainstruction"}
 PLAIN_ROLES = ("user", "assistant", "system")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {role: role for role in PLAIN_ROLES}
 KEYS_OF_AN_ANSWER = {"role", "content", "reasoning_content", "tool_calls", "weight"}
+NO_VARIABLES = {"messages", "tools", "documents", "addgenerationprompt"}
 TEXT_OR_NULL = (str, type(None))
 # MessagePack has one spelling for each value, where JSON writers differ on floats and escapes. It is faster, too.
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
@@ -116,7 +117,15 @@ def _conversation(record: Json, keys: Keys) -> Conversation:
     tools = [usual_tool(tool, wraps_bare=keys[0] != "messages") if type(tool) is dict else None for tool in given]
     if None in tools:
         raise Unusual
-    return Conversation(messages, cast(list[Json], tools) or None, muted)
+    variables = record.get("chat_template_kwargs")
+    if variables is not None and not (type(variables) is dict and all(map(_is_variable, variables.items()))):
+        raise Unusual
+    return Conversation(messages, cast(list[Json], tools) or None, muted, variables=variables or None)
+
+
+def _is_variable(item: tuple[str, Any]) -> bool:
+    name, value = item
+    return type(value) in (str, bool, int) and plain_key(name) not in NO_VARIABLES
 
 
 def _prompt_and_answer(record: Json, keys: Keys) -> Conversation:
@@ -236,12 +245,13 @@ def _function(function: Any) -> Json:
 
 def _result(entry: Json, content: Any, call: Json) -> Json:
     """Only a result that answers this call, the next in line."""
+    content = result_text(content) if type(content) is dict else content
     message = {"role": "tool", "content": content}
     if entry.get("name") == call["function"]["name"]:
         message["name"] = entry["name"]
     if "id" in call and entry.get("tool_call_id") == call["id"]:
         message["tool_call_id"] = call["id"]
-    if type(content) is not str or OPENING in content or len(message) != len(entry):
+    if not isinstance(content, str) or OPENING in content or len(message) != len(entry):
         raise Unusual
     return message
 
@@ -249,8 +259,8 @@ def _result(entry: Json, content: Any, call: Json) -> Json:
 PROMPTS_AND_ANSWERS = product(("instruction", "prompt", "question"), ("output", "completion", "response", "answer"))
 # Tried in order: the task, the function, the keys that it needs, and those that it reads if they are there.
 SHORTCUTS: list[tuple[str, Callable, Keys, Keys]] = [
-    ("sft", _conversation, ("messages",), ("system", "tools")),
-    ("sft", _conversation, ("conversations",), ("system", "tools")),
+    ("sft", _conversation, ("messages",), ("system", "tools", "chat_template_kwargs")),
+    ("sft", _conversation, ("conversations",), ("system", "tools", "chat_template_kwargs")),
     ("sft", usual_moss, ("meta_instruction", "chat", "num_turns"), ()),
     *(("sft", _prompt_and_answer, keys, ("input", "system")) for keys in PROMPTS_AND_ANSWERS),
     ("dpo", _pair, ("prompt", "chosen", "rejected"), ()),

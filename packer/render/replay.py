@@ -21,7 +21,7 @@ from packer.render.losses import holds_all, names_all
 from packer.render.places import Kind, Places, messages_of
 from packer.render.spans import turn_ends_of
 from packer.render.spellings import Cutter, any_of
-from packer.render.template import Said, Template
+from packer.render.template import Stretch, Template
 from packer.tags import ALL_TAGS
 from packer.warning_table import Warn
 
@@ -148,7 +148,7 @@ class Replay:
         self._outlines[shape] = outline
         return outline
 
-    def learn(self, places: Places, keys: list, draft: Draft, said: list[Said], appended: str) -> None:
+    def learn(self, places: Places, keys: list, draft: Draft, said: list[Stretch], appended: str) -> None:
         """From the full path's draft, if the search found each text where `said` has it."""
         lengths = [
             len(part) for gap, text in zip(places.gaps, [*places.texts, ""], strict=True) for part in (gap, text)
@@ -156,7 +156,7 @@ class Replay:
         edges = list(accumulate(lengths, initial=0))  # gap n runs from edge 2n to edge 2n + 1
         owners = list(messages_of(places.kinds))
         blank_results = sum(role == "tool" for kind in places.kinds if kind.ends_message for role, _ in kind.blanks)
-        if not _agree(said, list(map(Said, edges[1::2], edges[2::2], owners)), blank_results):
+        if not _agree(said, list(map(Stretch, edges[1::2], edges[2::2], owners)), blank_results):
             return
         ends = list(accumulate(draft.sizes))
         edges[-2] += len(appended)
@@ -204,7 +204,7 @@ def facts_of(outline: Outline) -> tuple:
     return spans, sorted(outline.warnings.tolist()), outline.lost_reasoning, outline.empty_thoughts, len(outline.faults)
 
 
-def _agree(said: list[Said], found: list[Said], blank_results: int) -> bool:
+def _agree(said: list[Stretch], found: list[Stretch], blank_results: int) -> bool:
     """Whether each text was found inside one of its own message, and nothing but blank results was passed over."""
     starts, hit = [start for start, _, _ in said], set()
     for start, end, message in found:

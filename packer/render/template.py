@@ -47,7 +47,7 @@ from packer.warning_table import Warn
 PROBES = ([QUESTION, CALL, RESULT, ANSWER, QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION, ANSWER])
 
 
-class Said(NamedTuple):
+class Stretch(NamedTuple):
     """Where a message's text stands in the rendering."""
 
     start: int
@@ -57,7 +57,7 @@ class Said(NamedTuple):
 
 class Finding(NamedTuple):
     draft: Draft
-    said: list[Said]  # empty unless the markup alone decided the draft, so that it holds for other words too
+    said: list[Stretch]  # empty unless the markup alone decided the draft, so that it holds for other words too
     appended: str  # the stop marker that the template left out
 
 
@@ -167,7 +167,7 @@ class Template:
         has_odd_text = bool(changed) or any(origin.kind == SPELLED for origin in origins)
         if has_odd_text or outline.faults or any(map(self._starts_with_word, answers.prefills_left)):
             return Finding(draft, [], answers.appended)
-        said = [Said(*span, origin.message) for span, origin in zip(written, origins, strict=True)]
+        said = [Stretch(*span, origin.message) for span, origin in zip(written, origins, strict=True)]
         return Finding(draft, said, answers.appended)
 
     def _starts_with_word(self, text: str) -> bool:

@@ -219,6 +219,15 @@ def test_a_build_behind_a_url_brings_its_validation_part_and_its_tokenizer(data,
     assert losses_in(remote.evaluate(), "eval_") == losses_in(local.evaluate(), "eval_") != {}
 
 
+def test_the_training_part_of_a_build_is_evaluated_only_if_it_is_named(small, tmp_path):
+    recipe = {"tokenizer": TINY, "sources": {"own": {"path": [chat(user("Q"), assistant("A"))]}}}
+    packer.build(recipe, out=tmp_path / "build")
+    trainer = trainer_for("Trainer", small, tmp_path)
+    with pytest.raises(packer.PackerError, match="has no validation part"):
+        trainer.evaluate(tmp_path / "build")
+    assert trainer.evaluate(tmp_path / "build" / "train")["eval_loss/own"] > 0
+
+
 def test_with_no_settings_a_model_is_trained_from_its_name_for_the_planned_epochs(small, tmp_path):
     new_model("SFTTrainer").save_pretrained(tmp_path / "model")
     args = trl.SFTConfig(str(tmp_path / "run"), use_cpu=True, dataloader_num_workers=2)
@@ -236,10 +245,11 @@ def test_with_no_settings_a_model_is_trained_from_its_name_for_the_planned_epoch
         ("max_steps", 2, 4),
         ("max_length", None, 512),
         ("packing", False, True),
+        ("include_for_metrics", [], ["inputs"]),
     ],
 )
 def test_a_setting_may_agree_with_the_plan_but_not_contradict_it(setting, agrees, contradicts, small, tmp_path):
-    with pytest.raises(ValueError, match=f"{setting} is {contradicts}"):
+    with pytest.raises(ValueError, match=re.escape(f"{setting} is {contradicts}")):
         trainer_for("SFTTrainer", small, tmp_path, **{setting: contradicts})
     steps = trainer_for("SFTTrainer", small, tmp_path, **{setting: agrees}).train().global_step
     assert steps == (2 if setting == "max_steps" else 3)

@@ -18,6 +18,7 @@ TURNS = [("human", "Go"), ("function_call", '{"name": "f", "arguments": {"a": 1}
 USUAL = [
     chat(system("S"), user("Q"), assistant("A"), id=1, prompt="Q"),
     chat(user("Q"), call("f", a=1), result("1") | {"name": "f"}, assistant("A"), tools=[FUNCTION]),
+    chat(user("Q"), call("f", a=1), result({"a": [1]}), assistant("A"), chat_template_kwargs={"day": "1 May"}),
     LAYOUTS["openai"],
     {
         "conversations": [{"from": role, "value": text} for role, text in TURNS],

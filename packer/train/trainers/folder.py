@@ -22,8 +22,8 @@ TRAINERS = {"sft": "SFTTrainer or Trainer", "dpo": "DPOTrainer or RewardTrainer"
 
 
 class Folder:
-    def __init__(self, place: Path | Remote, task: str) -> None:
-        self.place = place
+    def __init__(self, place: Path | Remote, task: str, is_of_build: bool = False) -> None:
+        self.place, self.is_of_build = place, is_of_build
         self.dir = place.url if isinstance(place, Remote) else place
         self.shards = RemoteShards(place.url) if isinstance(place, Remote) else ShardsFolder(place)
         if self.shards.task != task:
@@ -57,7 +57,7 @@ def parts_of(name: str, given: Any, task: str) -> tuple[Folder, Folder | None]:
     train, validation = (place / part for part in PARTS)
     if _is_output(place) or not _is_output(train):
         return Folder(place, task), None
-    return Folder(train, task), Folder(validation, task) if _is_output(validation) else None
+    return Folder(train, task, is_of_build=True), Folder(validation, task) if _is_output(validation) else None
 
 
 def _is_output(place: Path | Remote) -> bool:

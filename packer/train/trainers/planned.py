@@ -84,6 +84,11 @@ class Trainer(transformers.Trainer):
     def _to_evaluate(self, given: Any) -> Folder:
         if not isinstance(given, Folder):
             train, validation = parts_of("eval_dataset", given, self.task)
+            if train.is_of_build and not validation:
+                raise PackerError(
+                    f"eval_dataset {train.place}: is the training part of a build that has no validation part.",
+                    "Give its recipe a `validation`. To evaluate on this part all the same, name the part itself.",
+                )
             given = validation or train
         return self._checked(given)
 

@@ -82,5 +82,6 @@ def _decided(shards: ShardsFolder) -> dict[str, tuple[list, str]]:
         "completion_only_loss": ([None], for_masks),
         "average_tokens_across_devices": ([True], "The loss is a mean over the whole step on all ranks."),
         "label_smoothing_factor": ([0], NEEDS_EXPORT),
+        "include_for_metrics": ([[]], NEEDS_EXPORT),
         "precompute_ref_log_probs": ([False], NEEDS_EXPORT),
     }
