@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from packer.errors import plural
 from packer.images.files import bad_image, bytes_of, is_inline, size_of
 from packer.images.processor import Processor
 from packer.model import IMAGE_MARK, Conversation, Draft, Image, LiteralText, Piece, Role
@@ -67,7 +68,9 @@ class Images:
                     piece = re.sub(re.escape(placeholder), lambda _: next(waiting).text, text)
                 pieces.append(piece)
         if len(places) != len(images):
-            raise not_rendered(template.name, f"writes {placeholder} {len(places)} times for {len(images)} images")
+            raise not_rendered(
+                template.name, f"writes {plural(len(places), 'placeholder')} for {plural(len(images), 'image')}"
+            )
         return _with_spans(draft, pieces, places, images, len(placeholder))
 
     def _markup(self, template: Template) -> re.Pattern[str]:

@@ -7,8 +7,10 @@ sizes share what was learnt, as far as the processor can tell without pixels tha
 import json
 import os
 import re
+import warnings
 from bisect import bisect_left
 from collections import defaultdict
+from copy import deepcopy
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +35,7 @@ class Expansion(NamedTuple):
 class Processor:
     def __init__(self, folder: Path, vision: Vision, options: Json) -> None:
         self.vision, self._options = vision, options
-        self._processor = processor = _load(folder, options)
+        self._processor = processor = _load(folder, deepcopy(options))  # Qwen's would change them
         known = processor.image_processor.valid_kwargs.__annotations__
         if unknown := sorted(options.keys() - known.keys()):
             raise PackerError(f"--image-option {unknown[0]}: is unknown.", f"The processor takes {', '.join(known)}.")
@@ -45,7 +47,8 @@ class Processor:
     def __call__(self, images: list[Image.Image], text: str = "", **more: Any) -> dict[str, Any]:
         """All that the model gets for one sample with these images, as NumPy arrays."""
         text, options = text or self.placeholder * len(images), self._options | more
-        return dict(self._processor([images], [text], add_special_tokens=False, return_tensors="np", **options))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about max_pixels, for each image
+            return dict(self._processor([images], [text], add_special_tokens=False, return_tensors="np", **options))
 
     def _expansion(self, width: int, height: int) -> Expansion:
         if self._is_one_run:
@@ -76,7 +79,8 @@ class Processor:
 
     def _count(self, width: int, height: int) -> int:
         counter = getattr(self._processor, "_get_num_multimodal_tokens", None)
-        return counter([(height, width)], **self._options).num_image_tokens[0] if counter else 0
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return counter([(height, width)], **self._options).num_image_tokens[0] if counter else 0
 
     def _learnt(self, width: int, height: int) -> Expansion:
         inputs = self([blank(width, height)], **QUICK)

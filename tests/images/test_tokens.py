@@ -60,6 +60,14 @@ def test_ids_are_the_processors_and_only_answers_have_loss(model_named, name, op
     assert packer.check(tmp_path / "packed", tokens_only=True)["ok"]
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("options", [{"max_pixels": 20_000}, {"size": {"shortest_edge": 3136, "longest_edge": 20_000}}])
+def test_an_option_comes_before_the_models_own_setting(qwen, options, tmp_path):
+    record = chat(user([part(picture(400, 300))]), assistant("So."))
+    _, (sample,) = tokenized(tmp_path, [record], tokenizer=qwen, image_options=options)
+    assert sample["image_spans"][0]["tokens"] == 5 * 4  # squares of 28 pixels
+
+
 def test_an_image_and_its_markup_have_no_loss_even_if_all_else_has(qwen, tmp_path):
     record = chat(system("Look."), user([text("A"), part(picture()), part(picture(90, 60)), text("B")]), assistant("C"))
     _, (sample,) = tokenized(tmp_path, [record], tokenizer=qwen, train_on="all")
@@ -94,7 +102,7 @@ def test_a_spelled_image_token_stays_text(qwen, tmp_path):
     record = chat(user([text("Is <|image_pad|> this?"), part(picture())]), assistant("No."))
     _, (sample,) = tokenized(tmp_path, [record], tokenizer=qwen)
     assert sample["input_ids"].count(processor_of(qwen).image_token_id) == 4
-    with pytest.raises(PackerError, match="2 times for 1 image"):
+    with pytest.raises(PackerError, match="2 placeholders for 1 image"):
         tokenized(tmp_path, [record], tokenizer=qwen, special_text="token")
 
 
@@ -109,7 +117,7 @@ def test_what_cannot_show_an_image_refuses(qwen, tmp_path):
     records = [chat(user([part(picture())]), assistant("So."))]
     for options, cause in (
         ({}, "has no processor for images"),
-        ({"tokenizer": qwen, "chat_template": "chatml"}, "0 times for 1 image|refuses the record"),
+        ({"tokenizer": qwen, "chat_template": "chatml"}, "0 placeholders for 1 image|refuses the record"),
         ({"tokenizer": qwen, "chat_template": "moss"}, "MOSS"),
         ({"tokenizer": qwen, "image_options": {"max_pixel": 5}}, "max_pixel: is unknown"),
     ):
