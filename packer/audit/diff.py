@@ -88,6 +88,7 @@ class _Hashes(NamedTuple):
     ids: np.ndarray  # and its images
     mask: np.ndarray
     weights: np.ndarray  # 0 if it has none but 0 and 1
+    weight_runs: np.ndarray  # of the same without their lengths
     total_weight: np.ndarray  # the sum over its tokens
     messages: np.ndarray  # of which messages have loss
     turns: np.ndarray  # a count
@@ -150,13 +151,15 @@ def _hash_file(file: _File) -> tuple[_Hashes, list[str]]:
 
     content = view(batch.column(file.hash_column)).astype(np.uint64) if file.hash_column else place
     lengths, has_loss = sizes_of(batch.column("input_ids")), batch_labels(batch) != NO_LOSS
+    weights, weight_runs = _hashes_of_weights(batch, lengths, has_loss)
     hashes = _Hashes(
         record=mixed(content) + (2 * file.part + is_preferred(batch, file.task)).astype(np.uint64),
         place=place,
         source=source,
         ids=_hash_of_each(flat(batch.column("input_ids")), lengths) + image_hashes(batch),
         mask=_hash_of_each(has_loss, lengths),
-        weights=_hash_of_weights(batch, lengths),
+        weights=weights,
+        weight_runs=weight_runs,
         total_weight=sample_weights(batch),
         messages=_hash_of_messages(batch, has_loss),
         turns=sizes_of(batch.column("turn_ends")),
@@ -165,10 +168,15 @@ def _hash_file(file: _File) -> tuple[_Hashes, list[str]]:
     return hashes, names
 
 
-def _hash_of_weights(batch: pa.RecordBatch, lengths: np.ndarray) -> np.ndarray:
+def _hashes_of_weights(batch: pa.RecordBatch, lengths: np.ndarray, has_loss: np.ndarray) -> np.ndarray:
+    """Two lines: of each token's weight, and of the weight of each run of trained tokens, which other ids keep."""
     if not has_weights(batch):
-        return np.zeros(batch.num_rows, np.uint64)
-    return _hash_of_each(batch_weights(batch), lengths) * (sizes_of(batch.column("span_weights")) > 0)
+        return np.zeros((2, batch.num_rows), np.uint64)
+    weights = batch_weights(batch)
+    samples, trained = np.arange(batch.num_rows).repeat(lengths)[has_loss], weights[has_loss]
+    starts_run = (np.diff(samples, prepend=-1) != 0) | (np.diff(trained, prepend=0) != 0)
+    runs = _hash_of_each(trained[starts_run], np.bincount(samples[starts_run], minlength=batch.num_rows))
+    return np.stack([_hash_of_each(weights, lengths), runs]) * (sizes_of(batch.column("span_weights")) > 0)
 
 
 def _hash_of_messages(batch: pa.RecordBatch, has_loss: np.ndarray) -> np.ndarray:
@@ -202,6 +210,11 @@ class _Change(NamedTuple):
     old: np.ndarray
     new: np.ndarray
 
+    def and_those_of(self, other: "_Change", before: np.ndarray, after: np.ndarray) -> "_Change":
+        """With the samples of `other` for which a hash differs too."""
+        differs = before[other.old] != after[other.new]
+        return _Change(np.append(self.old, other.old[differs]), np.append(self.new, other.new[differs]))
+
 
 def _match(old: _Hashes, new: _Hashes) -> dict[str, _Change]:
     """Only samples of one record can match.
@@ -227,16 +240,15 @@ def _match(old: _Hashes, new: _Hashes) -> dict[str, _Change]:
     only_weights = take(("ids", "mask"))
     only_mask = take(("ids",))
     ids_changed = take(("turns",), ())
-    # Other ids must not hide that a message gained or lost its loss, so such a sample counts under both.
-    both = old.messages[ids_changed.old] != new.messages[ids_changed.new]
-    mask_changed = _Change(
-        np.append(only_mask.old, ids_changed.old[both]), np.append(only_mask.new, ids_changed.new[both])
-    )
+    # One kind of change must not hide another from a gate, so a sample may count under several.
+    weights_changed = only_weights
+    for change in only_mask, ids_changed:
+        weights_changed = weights_changed.and_those_of(change, old.weight_runs, new.weight_runs)
     return {
         "same": same,
         "ids_changed": ids_changed,
-        "mask_changed": mask_changed,
-        "weights_changed": only_weights,
+        "mask_changed": only_mask.and_those_of(ids_changed, old.messages, new.messages),
+        "weights_changed": weights_changed,
         "added": _Change(old_left[:0], new_left),
         "removed": _Change(old_left, new_left[:0]),
     }

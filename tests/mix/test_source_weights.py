@@ -65,6 +65,14 @@ def test_diff_counts_the_samples_whose_weights_changed(builds):
     assert "new TRAINED x0.25 +" in cli("diff", *builds[:2], status=1).stdout
 
 
+@pytest.mark.parametrize("change", [{"system": "Be brief."}, {"train_on": "all"}])
+@pytest.mark.parametrize(("weight", "count"), [(0.25, 0), (0.5, 12), (1, 12)])
+def test_other_ids_or_another_mask_hide_no_weight_from_the_gate(change, weight, count, builds, tmp_path):
+    built(tmp_path, sources(weight), **change)
+    result = packer.diff(builds[1], tmp_path / "out", fail_on=["weights_changed"])
+    assert (result["same"], result["weights_changed"], result["ok"]) == (0, count, not count)
+
+
 @pytest.mark.parametrize("weight", [0, -1, float("inf"), float("nan")])
 def test_a_sources_weight_is_a_number_above_0(weight, tmp_path):
     with pytest.raises(UsageError, match=r"recipe.yaml:\d+: `sources.a.weight`"):
