@@ -158,17 +158,21 @@ class Fates:
 
     def _targets(self, supplies: list[Supply]) -> list[list[int]]:
         """For each phase, the trained tokens that each source is still to give."""
-        most, spent = [supply.tokens for supply in supplies], int(self.begun.done @ self.records.trained)
-        by_phase = []
+        most, (tokens, shares) = [supply.tokens for supply in supplies], self._recipe.phases[0]
+        if tokens is None:
+            return [self._largest(most, shares) if shares else most]
+        self._require_enough(supplies)
+        return self._budgets(most)
+
+    def _budgets(self, most: list[int]) -> list[list[int]]:
+        by_phase, spent = [], int(self.begun.done @ self.records.trained)
         for tokens, shares in self._recipe.phases:
-            if tokens is None:
-                return [self._largest(most, shares) if shares else most]
+            assert tokens
             left, spent = tokens - spent, max(spent - tokens, 0)
             if 100 * left <= BUDGET_PERCENT * tokens:  # the run has finished this phase
                 left = 0
             parts = shares or list(map(Fraction, most))
             by_phase.append([int(left * part / (sum(parts) or 1)) for part in parts])
-        self._require_enough(supplies, [sum(targets) for targets in zip(*by_phase, strict=True)])
         return by_phase
 
     def _largest(self, most: list[int], shares: list[Fraction]) -> list[int]:
@@ -188,18 +192,26 @@ class Fates:
             else "Remove the source, or change what takes its records.",
         )
 
-    def _require_enough(self, supplies: list[Supply], needs: list[int]) -> None:
-        short, repeats = [], []
-        for number, (source, supply, need) in enumerate(zip(self._recipe.sources, supplies, needs, strict=True)):
-            if need and not len(supply.times):
-                raise self._used_up(number)
-            if need > supply.tokens:
-                repeat = supply.repeat_for(need)
-                short.append((source.name, f"is to give {need:,} trained tokens, and has {supply.tokens:,}."))
-                repeats.append(f"{source.name} `repeat: {repeat:g}`" if repeat else f"{source.name} more data")
-        if short:
-            name, cause = short[0]
-            raise self._recipe.fault(("sources", name), cause, f"Give {' and '.join(repeats)}, or lower `tokens`.")
+    def _require_enough(self, supplies: list[Supply]) -> None:
+        """A phase with no shares asks more of a source once its `repeat` is higher, so the advice takes rounds."""
+        most, names = [supply.tokens for supply in supplies], [source.name for source in self._recipe.sources]
+        causes: dict[str, str] = {}
+        repeats: dict[str, Fraction | None] = {}
+        while all(repeats.values()):
+            needs = [sum(targets) for targets in zip(*self._budgets(most), strict=True)]
+            if not (short := [number for number, need in enumerate(needs) if need > most[number]]):
+                break
+            for number in short:
+                name, supply, need = names[number], supplies[number], needs[number]
+                if not len(supply.times):
+                    raise self._used_up(number)
+                causes.setdefault(name, f"is to give {need:,} trained tokens, and has {supply.tokens:,}.")
+                repeats[name] = repeat = supply.repeat_for(need)
+                most[number] = supply.tokens_within(repeat or Fraction())
+        if causes:
+            name, cause = next(iter(causes.items()))
+            gifts = [f"{to} `repeat: {float(its):g}`" if its else f"{to} more data" for to, its in repeats.items()]
+            raise self._recipe.fault(("sources", name), cause, f"Give {' and '.join(gifts)}, or lower `tokens`.")
 
     def _require_something_to_train(self) -> None:
         if (self.ends[-1] > self.begun.done).any():

@@ -23,7 +23,7 @@ class Supply:
     def __init__(self, count: int, repeat: Fraction, items: np.ndarray, trained: np.ndarray, done: np.ndarray) -> None:
         self._items, self._trained, self._done = items, trained, done
         self.times, self.most = np.zeros(count, np.int64), repeated(count, repeat)
-        self.tokens = self._tokens_within(repeat)
+        self.tokens = self.tokens_within(repeat)
 
     def take(self, room: int) -> None:
         """Raise `times` by at most this many tokens, and by as nearly that many as is easy."""
@@ -36,13 +36,13 @@ class Supply:
             if not fits.all():
                 return
 
-    def repeat_for(self, tokens: int) -> float | None:
+    def repeat_for(self, tokens: int) -> Fraction | None:
         """The least `repeat`, in hundredths, that would give so many tokens."""
         repeats = range(100 * MAX_REPEAT + 1)
-        least = bisect_left(repeats, tokens, key=lambda repeat: self._tokens_within(Fraction(repeat, 100)))
-        return least / 100 if least in repeats else None
+        least = bisect_left(repeats, tokens, key=lambda repeat: self.tokens_within(Fraction(repeat, 100)))
+        return Fraction(least, 100) if least in repeats else None
 
-    def _tokens_within(self, repeat: Fraction) -> int:
+    def tokens_within(self, repeat: Fraction) -> int:
         return int(np.maximum(repeated(len(self.times), repeat)[self._items] - self._done, 0) @ self._trained)
 
 

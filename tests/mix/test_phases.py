@@ -112,17 +112,20 @@ def test_the_repeat_that_is_named_is_the_least_that_fills(samples, need):
         return np.maximum(supply.times - done, 0) @ tokens
 
     repeat = Supply(len(tokens), Fraction(1), np.arange(len(tokens)), tokens, done).repeat_for(need + 1)
-    assert given_with(repeat - 0.01) <= need < given_with(repeat)
+    assert given_with(repeat - Fraction(1, 100)) <= need < given_with(repeat)
 
 
 @pytest.mark.parametrize("shares", [{}, {"share": 0.5}])
-def test_the_repeats_that_an_error_names_fill_the_budget(shares, tmp_path):
+@pytest.mark.parametrize(
+    "budget", [{"tokens": "0.02M"}, {"phases": [{"tokens": "15k"}, {"tokens": "5k", "shares": {"a": 1}}]}]
+)
+def test_the_repeats_that_an_error_names_fill_the_budget(budget, shares, tmp_path):
     sources = {"a": {"data": chats(30), **shares}, "b": {"data": chats(50, 1), **shares}}
     with pytest.raises(PackerError, match=r"recipe.yaml:3: `sources.a` is to give") as error:
-        built(tmp_path, sources, tokens="0.02M")
+        built(tmp_path, sources, **budget)
     for name, repeat in re.findall(r"(\w) `repeat: ([\d.]+)`", str(error.value)):
         sources[name]["repeat"] = float(repeat)
-    assert not built(tmp_path, sources, tokens="0.02M")["warnings"]
+    assert not built(tmp_path, sources, **budget)["warnings"]
     assert_meets(trained(tmp_path), 20_000)
 
 
