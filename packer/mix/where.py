@@ -60,21 +60,26 @@ def _values_in(record: Any, where: Where) -> dict[str, Any]:
 
 
 def _meets(value: Any, wanted: Bounds | list, field: str, place: str) -> bool:
+    if isinstance(value, list):
+        return any(_meets(one, wanted, field, place) for one in value if one not in EMPTY)
     if isinstance(wanted, list):
-        return any(one in wanted or _meant(one) in wanted for one in (value if isinstance(value, list) else [value]))
+        return value in wanted or _meant(value) in wanted
     if not isinstance(number := _meant(value), int | float):
         raise PackerError(
             f"{place}: `{field}` is {value!r:.60}, and `min` and `max` need a number.",
             "Correct or empty the field, or list the values that you want in place of `min` and `max`.",
         )
-    return (wanted.min is None or number >= wanted.min) and (wanted.max is None or number <= wanted.max)
+    least, most = _meant(wanted.min), _meant(wanted.max)
+    return (least is None or number >= least) and (most is None or number <= most)
 
 
 def _meant(value: Any) -> Any:
-    """In a CSV file or a workbook, every value is text."""
+    """In a CSV file or a workbook, every value is text. In a column of float32, 0.7 is 0.699999988."""
+    if isinstance(value, float) and value % 1 and float(np.float32(value)) == value:
+        return float(str(np.float32(value)))
     if not isinstance(value, str):
         return value
     for number in int, float:
         with suppress(ValueError):
-            return number(value)
+            return _meant(number(value))
     return BOOLEANS.get(value.lower(), value)

@@ -46,6 +46,20 @@ def test_sheets_and_tables_are_filtered_as_json_is(tmp_path):
     assert set(places(tmp_path / "out/train")) == {("a.csv", 2), ("b.parquet", 1), ("b.parquet", 3)}
 
 
+def test_a_score_of_float32_is_inside_the_bound_that_it_equals(tmp_path):
+    scores = pa.array([0.7, 0.6, 0.8, 0.9], pa.float32())  # 0.7 is stored as less, and 0.8 as more
+    pq.write_table(pa.Table.from_pylist(chats(4)).append_column("q", scores), tmp_path / "a.parquet")
+    for wanted in {"min": 0.7, "max": 0.8}, [0.7, 0.8], {"min": scores[0].as_py(), "max": scores[2].as_py()}:
+        built(tmp_path, {"a": {"path": "a.parquet", "where": {"q": wanted}}})
+        assert lines(tmp_path) == [1, 3]
+
+
+def test_a_list_needs_one_number_within_the_bounds(tmp_path):
+    data = [record | {"q": scores} for record, scores in zip(chats(2), [[1, None, 2], [1, 5]], strict=True)]
+    built(tmp_path, {"a": {"data": data, "where": {"q": {"min": 3}}}})
+    assert lines(tmp_path) == [2]
+
+
 def test_a_filter_comes_before_the_search_for_duplicates(tmp_path):
     data = [RECORDS[0] | {"q": 0}, RECORDS[0]]
     built(tmp_path, {"a": {"data": data, "where": {"q": 0.5}}}, drop=["duplicate"])
