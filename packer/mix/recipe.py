@@ -164,6 +164,12 @@ class Recipe:
         if (self.keys.tokens or self.keys.phases) and balance.epochs > 1:
             way_out = "Leave it out, and give the sources a `repeat`."
             raise self.fault(("balance", "epochs"), "would train more than the recipe's `tokens`.", way_out)
+        readers: dict[int, str] = {}
+        for name, entry in self.document["sources"].items():
+            data = entry["path"] if isinstance(entry, dict) else entry
+            if isinstance(data, Iterator) and (first := readers.setdefault(id(data), name)) != name:
+                cause = f"has the same iterator as {first}, which can be read only once."
+                raise self.fault(("sources", name), cause, "Make it a list, or give each source its own.")
         with_share = [source.name for source in self.sources if source.keys.share is not None]
         for source in self.sources:
             keys = ("sources", source.name)

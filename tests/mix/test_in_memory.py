@@ -41,3 +41,12 @@ def test_a_dict_builds_what_its_file_does_and_is_cached(tmp_path):
     assert read_samples(tmp_path / "held/train")[0]["source"] == "<a>"
     with pytest.raises(PackerError, match=r"^<recipe>: `toknes` is not a key"):
         packer.build({"toknes": 1}, out=tmp_path / "held")
+
+
+def test_two_sources_may_share_a_list_but_no_iterator(tmp_path):
+    def build(data):
+        return packer.build({"tokenizer": DEFAULT_TOKENIZER, "sources": {"a": data, "b": {"path": data}}}, out=tmp_path)
+
+    with pytest.raises(PackerError, match=r"`sources.b` has the same iterator as a.*\nMake it a list"):
+        build(iter(chats(9)))
+    assert [source["records"] for source in build(chats(9))["sources"].values()] == [9, 9]
