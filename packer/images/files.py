@@ -18,6 +18,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 FETCHED = ("http", "https", "s3", "gs", "az", "hf")
 QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
 PNG_METADATA = (b"eXIf", b"type exif", b"adobe.xmp")
+PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+DEEP_MODES = ("I", "F")  # RGB would clip their values, and so be all white or all black
 
 
 def bad_image(reference: str | bytes, fault: str, way_out: str = "Fix or remove the record") -> InvalidRecord:
@@ -30,7 +32,7 @@ def is_inline(reference: str | bytes) -> bool:
 
 
 def bytes_of(reference: str | bytes, folder: Path | None, may_fetch: bool) -> bytes:
-    """`folder` is resolved. It is None for a data file that is not on this machine."""
+    """`folder` is resolved. It is None for data that is no file on this machine."""
     if isinstance(reference, bytes):
         return reference
     try:
@@ -42,7 +44,8 @@ def bytes_of(reference: str | bytes, folder: Path | None, may_fetch: bool) -> by
             raise bad_image(reference, "is a path, and the data has no folder", "Name one with --image-folder")
         path = (folder / reference.removeprefix("file://")).resolve()
         if not path.is_relative_to(folder):
-            raise bad_image(reference, f"lies outside {folder}", "Name a folder that holds it with --image-folder")
+            way_out = "Name a folder that holds it with --image-folder and give its path from there, or copy it in"
+            raise bad_image(reference, f"lies outside {folder}", way_out)
         if not path.is_file():
             raise bad_image(
                 reference, f"is not in {folder}", "Name the folder that its path starts in with --image-folder"
@@ -81,13 +84,16 @@ def size_of(data: bytes, reference: str | bytes) -> tuple[int, int]:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _upright_size(image, data)
+            size = _upright_size(image, data)
     except Image.DecompressionBombError:
         raise bad_image(reference, f"has more than {MAX_PIXELS:,} pixels", "Scale it down") from None
     except UnidentifiedImageError:
         raise bad_image(reference, f"is damaged, or is none of {', '.join(FORMATS)}") from None
     except Exception as error:  # each format raises its own
         raise bad_image(reference, f"is damaged or cut short ({error})") from None
+    if image.mode.startswith(DEEP_MODES):
+        raise bad_image(reference, "is grey with more than 8 bits a pixel", "Scale its values to 8 bits")
+    return size
 
 
 def _upright_size(image: Image.Image, data: bytes) -> tuple[int, int]:
@@ -117,5 +123,15 @@ def thumbnail(data: bytes) -> str:
 
 
 def decoded(data: bytes) -> Image.Image:
-    """As transformers loads an image."""
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=FORMATS)).convert("RGB")
+    """Upright, and on white. With its transparency merely dropped, a black drawing would be all black."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=FORMATS))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def as_part(image: Image.Image) -> dict[str, str]:
+    """An image that a program holds, with every pixel as it is."""
+    file = io.BytesIO()
+    ImageOps.exif_transpose(image).save(file, "PNG" if image.mode in PNG_MODES else "TIFF")
+    return {"type": "image", "bytes": base64.b64encode(file.getvalue()).decode()}

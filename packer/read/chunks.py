@@ -86,7 +86,8 @@ def read_chunks(
 
 def folders_of(name: str, source: Source) -> dict[str, str]:
     """`name` is that of the source, or of a file inside it."""
-    return {name: str(Path(source.paths[0]).absolute().parent)} if source.paths and not source.downloads else {}
+    has_folder = source.paths and not (source.downloads or source.is_copy)
+    return {name: str(Path(source.paths[0]).absolute().parent)} if has_folder else {}
 
 
 def records_of(chunk: Chunk) -> Iterator[RawRecord]:

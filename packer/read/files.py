@@ -91,11 +91,12 @@ class Source:
     on_hub: tuple[tuple[str, str, str], ...] = ()  # instead of each path: the data set, its commit and the file
     part: Part = WHOLE  # picks from a workbook or a zip file
     downloads: tuple[Download, ...] = ()  # for a URL, these fill `paths`
+    is_copy: bool = False  # of a pipe, or of records in memory
 
     @classmethod
     def local(cls, name: str, path: str | None = None) -> "Source":
         printable = os.fsencode(name).decode(errors="backslashreplace")
-        return cls(printable, (path or name,), (_stamp(path or name),))
+        return cls(printable, (path or name,), (_stamp(path or name),), is_copy=path is not None)
 
     @classmethod
     def joined(cls, name: str, files: list["Source"]) -> "Source":

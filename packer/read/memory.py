@@ -60,4 +60,8 @@ def _as_json(value: Any) -> Any:
         return str(value)
     if hasattr(value, "keys"):
         return dict(value)
+    if hasattr(value, "getpixel"):  # Pillow's
+        from packer.images.files import as_part
+
+        return as_part(value)
     raise TypeError(f"it holds a value of the type {type(value).__name__}, which JSON cannot")

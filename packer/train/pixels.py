@@ -70,7 +70,7 @@ class PixelMaker:
         if not spans:
             # Under FSDP and DDP, the other ranks would wait for this one to run its vision encoder.
             return self._pixels(self._blank, self._blank["input_ids"][0]) if self._shards.dp > 1 else None
-        images = [decoded(self._store[span["key"]]) for span in spans]
+        images = [self._decoded(span["key"], row) for span in spans]
         made = self._processor(images)
         count, expected = (
             (made["input_ids"] == self._processor.vision.token_id).sum(),
@@ -82,6 +82,18 @@ class PixelMaker:
             )
             raise PackerError(f"{self._shards.place}: {cause}.", TOKENIZE_AGAIN)
         return self._pixels(made, made["input_ids"][0, :0])
+
+    def _decoded(self, key: str, row: pa.RecordBatch) -> Any:
+        data = self._store[key]
+        try:
+            return decoded(data)
+        except Exception as error:  # each format raises its own
+            samples = zip(row.column("sample_ids")[0].as_py(), row.column(IMAGE_SPANS)[0].as_py(), strict=True)
+            sample = next(sample for sample, spans in samples if any(span["key"] == key for span in spans))
+            raise PackerError(
+                f"{self._shards.place}: the image {key[:8]} is damaged within ({error}).",
+                f"`packer inspect --sample {sample}` names its record. Fix or remove that, and tokenize again.",
+            ) from None
 
     def _pixels(self, made: dict[str, Any], blank_ids: np.ndarray) -> Pixels:
         names = made.keys() - {"input_ids", "attention_mask", *TOKEN_TYPES}

@@ -149,3 +149,13 @@ def test_the_trainers_train_on_the_pixels(folder_of, name, tmp_path):
     if task == "sft":
         trained = sum(label >= 0 for sample in samples for label in labels_of(sample))
         assert loss == pytest.approx(-alone(before, folder, CONVERSATIONS, samples).sum().item() / trained, 1e-4)
+
+
+def test_an_image_that_is_damaged_within_is_named_in_training(folder_of, tmp_path):
+    whole = vision.picture(kind="JPEG")
+    images = [whole, whole[:-40] + b"\xff\xd8" + whole[-38:]]
+    records = [{"prompt": "<image>What?", "completion": "A cat.", "image": vision.inline(data)} for data in images]
+    packer.tokenize(records, out=tmp_path, tokenizer=folder_of("qwen2_5_vl"), workers=1)
+    packer.balance(tmp_path, dp=1, batch_size=2)
+    with pytest.raises(PackerError, match=r"(?s)is damaged within.*inspect --sample 1`"):
+        packer.ShardDataset(tmp_path, padded=True)[0]

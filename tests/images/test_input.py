@@ -1,11 +1,13 @@
 """The layouts, and bad input."""
 
 import base64
+import io
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from PIL import Image
 
 import packer
 from packer.errors import PackerError
@@ -24,6 +26,11 @@ def about(image, **more):
 
 def with_part(image):
     return chat(user([image, text("What?")]), ANSWER)
+
+
+def saved(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return file.getvalue()
 
 
 def test_every_layout_gives_the_same_sample(qwen, tmp_path):
@@ -70,6 +77,29 @@ def test_the_image_columns_of_datasets_and_cells_of_csv(qwen, tmp_path):
     assert [it["image_spans"] for it in read_samples(tmp_path / "out")] == [expected["image_spans"]] * 3
 
 
+def test_records_in_memory_hold_pillow_images_and_have_no_folder(qwen, tmp_path):
+    images = [Image.open(io.BytesIO(picture(kind="JPEG", orientation=6))), Image.new("CMYK", (60, 70), (9, 0, 0, 0))]
+    records = [about(images[0]), with_part({"type": "image", "image": images[1]})]
+    options = {"out": tmp_path / "out", "tokenizer": qwen, "workers": 1}
+    packer.tokenize(records, **options)
+    spans = [it["image_spans"][0] for it in read_samples(tmp_path / "out")]
+    assert [(it["width"], it["height"]) for it in spans] == [(48, 64), (60, 70)]
+    (tmp_path / "cat.png").write_bytes(CAT)
+    with pytest.raises(PackerError, match=r"(?s)the data has no folder.*--image-folder"):
+        packer.tokenize([about("cat.png")], **options)
+    assert packer.tokenize([about("cat.png")], image_folder=str(tmp_path), **options)["images"] == 1
+
+
+@pytest.mark.parametrize(("mode", "ink"), [("RGBA", (0, 0, 0, 255)), ("LA", (0, 255)), ("P", 1)])
+def test_what_is_transparent_is_white(mode, ink):
+    drawing = Image.new(mode, (2, 1))
+    drawing.putpixel((1, 0), ink)
+    if mode == "P":
+        drawing.putpalette([9, 9, 9, 0, 0, 0])
+        drawing.info["transparency"] = 0
+    assert list(files.decoded(saved(drawing)).tobytes()) == [255, 255, 255, 0, 0, 0]
+
+
 def test_both_sides_of_a_pair_have_the_image(qwen, tmp_path):
     question, wrong = user("<image>What?"), assistant("A dog.")
     records = [
@@ -104,6 +134,8 @@ def test_a_bad_image_makes_its_record_invalid(qwen, tmp_path, monkeypatch):
         (about(inline(b"<svg/>")), "is none of"),
         (about(inline(picture(400, 300))), "more than 100,000 pixels"),
         (about(inline(picture(900, 2))), "the processor refuses"),
+        (about(inline(saved(Image.new("I;16", (60, 60), 9000)))), "more than 8 bits"),
+        (about(inline(saved(Image.new("F", (60, 60), 0.5), "TIFF"))), "more than 8 bits"),
         (about(5), "gives no image"),
         *((about(inline(data[: len(data) * 9 // 10])), "is damaged") for data in cut),
         (about([inline(CAT)] * 2), "2 images, but the messages have 1 placeholder"),
