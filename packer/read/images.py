@@ -25,7 +25,11 @@ def mark_for_part(part: Fields, transcript: Transcript) -> str:
     for name in ("mimetype", "detail", *HOLDERS):
         part.get(name)
     if not part.find(*HOLDERS):
-        transcript.images[NEXT_LISTED] = None
+        number = transcript.images.get(NEXT_LISTED, 0)
+        if (index := part.get("index")) not in (None, number):
+            detail = f"{part.place} has the index {index!r}, but image {number} of `images` is next."
+            raise InvalidRecord("bad_image", detail, "List the images in the order of their parts, with no index")
+        transcript.images[NEXT_LISTED] = number + 1
         return NEXT_LISTED
     return _mark_for(part.value, part.place, transcript)
 
@@ -49,6 +53,8 @@ def place_listed(record: Fields, transcript: Transcript) -> None:
     name = next((name for name in LISTED if name in record.keys and record.peek(name)), None)
     if name is None or not (given := structure(record.get(name))):
         return
+    if name == "images" and "image" in record.keys and record.peek("image"):
+        raise InvalidRecord("bad_image", "it has both `images` and `image`.", "Give all its images under `images`")
     path, listed = record.path(name), given if isinstance(given, list) else [given]
     stand_in = NEXT_LISTED if NEXT_LISTED in transcript.images else PLACEHOLDER
     transcript.images.pop(NEXT_LISTED, None)

@@ -134,7 +134,8 @@ def _require_served(to: Target, folder: TokensFolder | ShardsFolder) -> None:
     if isinstance(folder, ShardsFolder) and folder.shares:
         raise PackerError(
             f"{folder.path}: its samples share prefixes, and in an export they would train without them.",
-            "Train with packer.trainers or packer.ShardDataset(model=...), or balance without --share-prefixes.",
+            "Train with packer.trainers or packer.ShardDataset(model=...). Or balance without --share-prefixes, "
+            "which for a build is `share_prefixes: false` in its recipe.",
         )
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from packer.encode.batch import Batch
 from packer.encode.encoder import Encoder
 from packer.encode.resolve import resolve_tokenizer
-from packer.model import Draft, Outline, Role
+from packer.model import Draft, Role
 from tests.support import load_tokenizer
 
 BITS = [
@@ -79,9 +79,9 @@ def test_masks_follow_the_rule_for_straddling_tokens(vocabulary, encoder_of, tok
     drafts = []
     for pieces in samples:
         spans = [span for piece in pieces for span in piece]
-        outline = Outline.of([(len(text), Role.unknown, 0) for text, _ in spans])
-        outline.weights[:] = [trained for _, trained in spans]
-        drafts.append(Draft(["".join(text for text, _ in piece) for piece in pieces], outline))
+        texts = ["".join(text for text, _ in piece) for piece in pieces]
+        drafts.append(Draft.of(texts, [(len(text), Role.unknown, 0) for text, _ in spans]))
+        drafts[-1].outline.weights[:] = [trained for _, trained in spans]
     tokenizer = load_tokenizer(tokenizer_named(vocabulary) + "/")  # a copy of its own, since slow_mask changes it
     batch = Batch(encoder_of(vocabulary))
     for pieces, added in zip(samples, batch.add(drafts), strict=True):

@@ -106,6 +106,7 @@ def test_both_sides_of_a_pair_have_the_image(qwen, tmp_path):
         {"prompt": [question], "chosen": [ANSWER], "rejected": [wrong]},
         {"chosen": [question, ANSWER], "rejected": [question, wrong]},
         {"chosen": chat(question, ANSWER), "rejected": chat(question, wrong)},
+        {"prompt": [user([{"type": "image", "index": 0}, text("What?")])], "chosen": [ANSWER], "rejected": [wrong]},
         chat(question, ANSWER, rejected_response="A dog."),
     ]
     records = [record | {"images": [inline(CAT)]} for record in records]
@@ -113,7 +114,7 @@ def test_both_sides_of_a_pair_have_the_image(qwen, tmp_path):
     records.append(records[-1] | {"rejected_images": [other]})
     records.append({"chosen": about(inline(CAT)), "rejected": chat(question, wrong, image=other)})
     summary, samples = tokenized(tmp_path, records, tokenizer=qwen, task="dpo", skip_invalid=True)
-    assert [len(sample["image_spans"]) for sample in samples] == [1] * 8
+    assert [len(sample["image_spans"]) for sample in samples] == [1] * 10
     assert summary["rejected_by_reason"] == {"malformed": 1, "not_text": 1}
 
 
@@ -141,6 +142,8 @@ def test_a_bad_image_makes_its_record_invalid(qwen, tmp_path, monkeypatch):
         (about([inline(CAT)] * 2), "2 images, but the messages have 1 placeholder"),
         (chat(user("What?"), ANSWER, image=inline(CAT)), "1 image, but the messages have 0 placeholders"),
         (about([]), "has no image"),
+        (with_part({"type": "image", "index": 1}) | {"images": [inline(CAT)]}, "has the index 1"),
+        (about(inline(CAT), images=[inline(CAT)]), "has both"),
         (with_part({"type": "image"}), "has no image"),
         (chat(user("Draw."), assistant([part(CAT)])), "is an answer"),
         ({"text": "A cat.", "image": inline(CAT)}, "only beside a whole conversation"),
