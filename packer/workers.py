@@ -194,7 +194,8 @@ def _on_ray(address: str, function: Callable, tasks: Iterator) -> Iterator:
         except ray.exceptions.RayError as error:
             raise PackerError(f"Ray gave up on a task: {error}", f"{RUN_AGAIN}.") from None
         finally:
-            for future in in_flight:
+            # Waiting tasks first. One that gets a freed core just as it is cancelled would run on.
+            for future in reversed(in_flight):
                 ray.cancel(future.object_ref, force=True)
 
 

@@ -136,9 +136,10 @@ def test_the_tasks_in_flight_follow_the_cluster_as_it_grows(cluster):
 
 def test_a_run_that_was_given_up_leaves_no_task_on_the_cluster(cluster):
     with ray.init(cluster.address), Workers(None, cluster.address) as workers:
-        with closing(workers.run(lambda seconds: time.sleep(seconds), [0] + [3600] * 20)) as results:
+        with closing(workers.run(lambda seconds: time.sleep(seconds), [0] + [60] * 20)) as results:
             next(results)
-        assert list(workers.run(lambda number: -number, [1, 2])) == [-1, -2]  # every core would still be asleep
+            time.sleep(2)  # Ray can miss a task that is cancelled as it starts
+        assert ray.get(ray.remote(lambda: 1).remote(), timeout=50) == 1  # every core would still be asleep
 
 
 def test_rays_workers_import_nothing_from_the_current_folder(cluster, tmp_path):
