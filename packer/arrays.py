@@ -72,3 +72,10 @@ def places_in(keys: np.ndarray) -> np.ndarray:
     places = np.empty(len(keys), np.int64)
     places[stable_order(keys)] = positions_in(np.bincount(keys))
     return places
+
+
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    """How many values both start with. Neither may be empty."""
+    differs = one[: len(other)] != other[: len(one)]
+    first = int(differs.argmax())
+    return first if differs[first] else len(differs)

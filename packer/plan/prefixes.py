@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packer.arrays import offsets_of, stable_order
+from packer.arrays import common_length, offsets_of, stable_order
 from packer.store.arrow import flat, sizes_of
 from packer.store.images import first_image_starts
 from packer.store.shards import SampleReader
@@ -75,12 +75,6 @@ def limits_of(batch: pa.RecordBatch) -> np.ndarray:
     limits = np.zeros(batch.num_rows, np.int32)
     limits[counts > 0] = np.where(starts <= 1, ends - 1, 0)  # the first token is never trained
     return np.minimum(limits, first_image_starts(batch)).astype(np.int32)
-
-
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    differs = one[: len(other)] != other[: len(one)]
-    first = int(differs.argmax())
-    return first if differs[first] else len(differs)
 
 
 def _keys(batch: pa.RecordBatch, limits: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packer.arrays import slices_of
+from packer.arrays import common_length, slices_of
 from packer.errors import OfNoUse
 from packer.model import ANSWER_ROLES, BETWEEN, PREAMBLE, Draft, MessageWeights, Outline, Role, Samples
 from packer.options import TrainOn
@@ -119,10 +119,7 @@ def _sides_of(samples: Samples) -> list[_Side]:
 def _end_of_prompt(chosen: _Side, rejected: _Side) -> int:
     if not (chosen.loss_end and rejected.loss_end):
         raise OfNoUse("nothing_trained", "no token has loss in one of its samples.")
-    shorter = min(len(chosen.ids), len(rejected.ids))
-    differs = chosen.ids[:shorter] != rejected.ids[:shorter]
-    first = int(differs.argmax())
-    common = first if differs[first] else shorter
+    common = common_length(chosen.ids, rejected.ids)
     if max(chosen.loss_end, rejected.loss_end) <= common:
         raise OfNoUse("same_answers", "its chosen and its rejected answer have the same tokens.")
     edge = min(common, chosen.loss_start, rejected.loss_start)
