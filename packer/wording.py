@@ -7,12 +7,11 @@ The user's own text is left alone: what stands in quotes, and the names of files
 A cause has more of it than advice does: in backticks, in parentheses, and listed after "are".
 """
 
+import json
 import re
 import shlex
 from collections.abc import Iterable
 from typing import Any
-
-import yaml
 
 from packer.arguments import Option, from_words, kinds_of, options_of
 from packer.errors import PackerError
@@ -38,7 +37,7 @@ def _pattern(flag: str, option: Option) -> str:
     if item.choices:
         value = f"(?:{'|'.join(item.choices)}){END}"
     elif item.type in (int, float):
-        value = rf"\d+(?:\.\d+)?{END}"
+        value = rf"(?:0|[1-9]\d*)(?:\.\d+)?{END}"
     elif item.type is dict:
         value = rf"(?=[^=]{{1,30}}=)(?='|\w+=){WORD}"
     else:  # any word could be a name, so it is one only if its clause ends there
@@ -119,11 +118,13 @@ def _values(flags: str) -> list[tuple[str, Option, Any]]:
         elif kind.type in (list, dict):
             value = from_words(option, its) or None
         else:
-            value = (yaml.safe_load(its[-1]) if kind.bounds else its[-1]) if its else None
+            value = (json.loads(its[-1]) if kind.type in (int, float) else its[-1]) if its else None
         values.append((section, option, value))
     return values
 
 
 def _yaml(value: Any) -> str:
     """On one line."""
+    import yaml  # only here, since `packer check` and its workers seldom need it
+
     return yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=10**9)[1:-2]

@@ -24,7 +24,8 @@ from packer.read.files import DATA_NAME, Source
 from packer.read.pieces import RawRecord, Reading
 from packer.read.sources import find_sources
 from packer.store.arrow import binaries, flat, sizes_of, view
-from packer.store.builds import listed_files, on_disk, parts_of
+from packer.store.builds import on_disk, parts_of
+from packer.store.download import listed_files
 from packer.store.kept import kept_names
 from packer.store.manifest import PARTS
 from packer.store.remote import Remote

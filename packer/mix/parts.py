@@ -125,7 +125,7 @@ def publish(stage: Stage, recipe: Recipe) -> None:
     with ExitStack() as stack:
         for part in parts:
             stack.enter_context(staging(stage.root / part, "build"))  # keeps `packer balance` out meanwhile
-        stage.publish([f"{part}/{name}" for part in parts for name in OUTPUTS])
+        stage.publish()
     _clear_emptied(stage.root / "validation")
 
 

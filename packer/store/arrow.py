@@ -3,17 +3,21 @@
 Arrays are built from buffers because `pyarrow.array` and `to_numpy` import pandas, which costs every process 0.4 s.
 """
 
+import io
 import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from packer.arrays import offsets_of
 from packer.errors import PackerError
 from packer.model import Json
-from packer.store.manifest import checksum_of_open, listed_path, require_checksum
+from packer.store.manifest import checksum_of_open, differing_checksum, listed_path
 
 
 def numbers(values: Sequence[int] | np.ndarray, dtype: type = np.int32) -> pa.Array:
@@ -31,13 +35,18 @@ def binaries(values: Sequence[bytes]) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), len(values), buffers)
 
 
+def texts(values: Iterable[str]) -> pa.Array:
+    return binaries([value.encode() for value in values]).view(pa.string())
+
+
 def view(array: pa.Array) -> np.ndarray:
-    """An integer column as a read-only NumPy array."""
-    return np.frombuffer(array.buffers()[1] or b"", str(array.type))[array.offset : array.offset + len(array)]
+    """A column of numbers as a read-only NumPy array."""
+    dtype = np.float32 if array.type == pa.float32() else str(array.type)  # NumPy's "float" has 64 bits
+    return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset : array.offset + len(array)]
 
 
 def flat(array: pa.Array) -> np.ndarray:
-    """The values of a column of integer lists, end to end."""
+    """The values of a column of lists of numbers, end to end."""
     offsets = view(array.offsets)
     return view(array.values)[offsets[0] : offsets[-1]]
 
@@ -46,13 +55,26 @@ def sizes_of(array: pa.Array) -> np.ndarray:
     return np.diff(view(array.offsets))
 
 
-def write_stream(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+class HashingFile(io.BufferedWriter):
+    """A new file that keeps its checksum while it is written, which spares reading it again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.checksum = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> int:
+        self.checksum.update(data)
+        return super().write(data)
+
+
+def write_stream(path: Path, batches: Iterable[pa.RecordBatch]) -> str:
+    """Returns the file's checksum."""
     batches = iter(batches)
     first = next(batches)
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-        writer.write_batch(first)
-        for batch in batches:
+    with HashingFile(path) as file, pa.ipc.new_stream(file, first.schema) as writer:
+        for batch in chain([first], batches):
             writer.write_batch(batch)
+    return file.checksum.hexdigest()
 
 
 def map_stream(path: Path, check: Callable[[int], None] = lambda _: None) -> list[pa.RecordBatch]:
@@ -82,7 +104,8 @@ def map_verified(folder: Path, file: Json, passed: set[tuple] | None = None) -> 
         status = os.fstat(descriptor)
         identity = (file["checksum"], status.st_ino, status.st_size, status.st_ctime_ns)
         if identity not in passed:
-            require_checksum(path, checksum_of_open(descriptor), file)
+            if checksum_of_open(descriptor) != file["checksum"]:
+                raise differing_checksum(path)
             passed.add(identity)
 
     return map_stream(path, check)

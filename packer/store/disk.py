@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO
 
 from packer.errors import PackerError, wrong_argument
-from packer.workers import in_parallel
 
 # How a file system says that it does not have a call.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 SYNC_FILE_RANGE_WRITE = 2
+WORTH_WRITING_BACK = 1 << 16  # bytes
 CLAIM_SECONDS = 0.2  # for a second try, after filelock has removed the claim of a run that died on this machine
 
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # only Linux has it
@@ -35,6 +35,13 @@ def require_no_link(path: Path, way_out: str = "") -> None:
         )
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise PackerError(f"{path}: is neither a file nor a folder.", way_out or "Make the output folder again.")
+
+
+def inside(folder: Path, name: str | Path) -> Path:
+    """The path of a name in an output folder, with no link on the way there."""
+    for step in (*Path(name).parents[:-1], name):
+        require_no_link(folder / step)
+    return folder / name
 
 
 def cache_folder() -> Path:
@@ -60,7 +67,7 @@ def link_or_copy(path: Path, to: Path) -> None:
 
 def start_writing_back(path: Path) -> None:
     """Have the disk start on a finished file, and do not wait. That leaves little for `sync` to wait for."""
-    if _sync_file_range:
+    if _sync_file_range and path.stat().st_size >= WORTH_WRITING_BACK:
         with path.open("rb") as file:
             whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
             _sync_file_range(file.fileno(), *whole_file, SYNC_FILE_RANGE_WRITE)
@@ -79,15 +86,6 @@ def sync(path: Path) -> None:
             raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
-
-
-def sync_tree(folder: Path) -> None:
-    """Sync a folder and all in it.
-
-    The disk answers many requests with one flush: 75 files that were already written back took 0.3 s with one thread,
-    and 0.03 s with eight.
-    """
-    in_parallel(sync, [folder, *folder.rglob("*")])
 
 
 @contextmanager

@@ -1,15 +1,14 @@
-"""A shards/ folder behind a URL. Only the manifests are fetched at once, and a shard when it is asked for.
+"""Output behind a URL.
 
-A shard is kept in the cache under its checksum:
+A file is fetched when it is asked for, and kept in the cache:
 
-    shards/CHECKSUM/shard.arrow
-    shards/CHECKSUM/fetching      locked by the one process that downloads, while the others wait
-    shards/CHECKSUM/in-use        locked by all that read it, so that it is not removed to make room
+    shards/KEY/file
+    shards/KEY/fetching    locked by the one process that downloads, while the others wait
+    shards/KEY/in-use      locked by all that read it, so that it is not removed to make room
 """
 
 import fcntl
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -22,89 +21,109 @@ from typing import IO
 import pyarrow as pa
 
 from packer.errors import PackerError
+from packer.model import Json
 from packer.store.arrow import map_verified
 from packer.store.disk import cache_folder, cache_limit, explaining_faults, flock
 from packer.store.images import ImageStore
-from packer.store.manifest import MANIFEST, PARTS, checksum, read_manifest, verify
+from packer.store.manifest import MANIFEST, PARTS, checksum, fingerprint, read_manifest, verify
 from packer.store.remote import Remote
 from packer.store.shards import Shard, ShardsFolder, replaced, shard_name
 from packer.store.tokenizer import ARCHITECTURE, Architecture, read_architecture
-from packer.store.upload import UNFINISHED, read_top_manifest
+from packer.store.upload import top_manifest
 
 DEFAULT_GIGABYTES = 50
 NO_ROOM = "Downloads are kept there. Free some disk space, or set PACKER_CACHE to another folder."
 
 
+def listed_files(place: Remote) -> dict[str, tuple[Remote, str]] | None:
+    """Of the uploaded build, or the part of one, that is there. None if there is no build.
+
+    For each file's usual name: where it is, which is elsewhere while an upload is unfinished, and its checksum.
+    """
+    path, mark, query = place.url.partition("?")
+    parent, _, name = path.rstrip("/").rpartition("/")
+    is_part = name in PARTS and not parent.endswith("/") and not (place / MANIFEST).find()
+    top, way = (Remote(parent + mark + query), f"{name}/") if is_part else (place, "")
+    if not (top / MANIFEST).find():
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        (top / MANIFEST).download(Path(scratch, MANIFEST))
+        if not (manifest := top_manifest(Path(scratch), "build")):
+            return None
+    files = [file for file in manifest["files"] if file["to"].startswith(way) and file["to"] != MANIFEST]
+    return {file["to"].removeprefix(way): (top / file["name"], file["checksum"]) for file in files}
+
+
 class RemoteShards(ShardsFolder):
     def __init__(self, url: str) -> None:
         self.remote = Remote(url)
+        try:
+            self._listed = listed_files(self.remote)
+        except PackerError:  # this user may read only the part; the checksums still hold
+            self._listed = None
         with tempfile.TemporaryDirectory() as scratch:
-            copy = Path(scratch, "copy")
-            self._moved = _unfinished_upload(self.remote, Path(scratch, MANIFEST))
-            for name in (f"shards/{MANIFEST}", f"tokens/{MANIFEST}"):
-                if self._file(name).find():
-                    self._file(name).download(copy / name)
-            if not (copy / "shards").exists():
+            if self._listed == {} or not self._download(f"shards/{MANIFEST}", Path(scratch)):
                 raise PackerError(
                     f"{self.remote}: holds no shards/{MANIFEST}.",
                     f"Name a folder that has shards/ in it. For a build, that is {self.remote / 'train'}.",
                 )
+            self._download(f"tokens/{MANIFEST}", Path(scratch))
             try:
-                super().__init__(copy)
+                super().__init__(Path(scratch))
             except PackerError as error:
-                cause = error.args[0].replace(str(copy), str(self.remote).rstrip("/"))
-                raise PackerError(cause, "Make the output again, and upload all of it.") from None
+                raise _renamed(error, Path(scratch), self.remote) from None
         self.place = str(self.remote / "shards")
         self.root = Path("COPY")  # in advice, since only a local copy can be balanced again
 
     def batches(self, rank: int) -> list[pa.RecordBatch]:
-        return self._cached(f"shards/{shard_name(rank)}", self.manifest["files"][rank]["checksum"])
-
-    def image_store(self) -> ImageStore:
-        """Any row may need any file, so each machine fetches all."""
-        assert self.images
-        files = (self._cached(f"tokens/{file['name']}", file["checksum"]) for file in self.images["files"])
-        return ImageStore(chain.from_iterable(files), str(self.remote / "tokens"))
-
-    def tokenizer_folder(self, scratch: Path) -> Path:
-        """A copy in `scratch`, which is empty if there is none."""
-        if (manifest := self._file(f"tokenizer/{MANIFEST}")).find():
-            manifest.download(scratch / MANIFEST)
-            for file in read_manifest(scratch)["files"]:
-                self._file(f"tokenizer/{file['name']}").download(scratch / Path(file["name"]).name)
-                verify(scratch, file)
-        return scratch
-
-    def _cached(self, name: str, expected: str) -> list[pa.RecordBatch]:
-        if not re.fullmatch(r"[0-9a-f]{32}", str(expected)):  # it becomes a path
-            raise PackerError(f"{self.remote / 'shards' / MANIFEST}: is damaged.", "Make the output again.")
-        entry = cache_folder() / "shards" / expected
-        cached = {"name": "shard.arrow", "checksum": expected}
-        with explaining_faults(entry, NO_ROOM):
-            weakref.finalize(self, use(entry).close)
-            with (entry / "fetching").open("a") as turn:
-                flock(turn, fcntl.LOCK_EX)  # with no locks a shard may be fetched twice, but never read unverified
-                with suppress(PackerError):  # it is not there yet, or damaged
-                    return map_verified(entry, cached)
-                try:
-                    _fetch(self._file(name), entry / cached["name"], expected)
-                except PackerError:
-                    if self._was_replaced():
-                        raise replaced(self.place) from None
-                    raise
-            return map_verified(entry, cached)
+        return self._mapped(f"shards/{shard_name(rank)}", self.manifest["files"][rank])
 
     def shard(self, rank: int) -> Shard:
         """It is verified whole, so that a damaged copy in the cache is fetched again."""
         return Shard.of_batches(self.batches(rank))
 
+    def image_store(self) -> ImageStore:
+        """Any row may need any file, so each machine fetches all."""
+        assert self.images
+        files = (self._mapped(f"tokens/{file['name']}", file) for file in self.images["files"])
+        return ImageStore(chain.from_iterable(files), str(self.remote / "tokens"))
+
+    def tokenizer_folder(self, scratch: Path) -> Path:
+        """A copy in `scratch`. It is missing if the shards were uploaded alone."""
+        if self._download(f"tokenizer/{MANIFEST}", scratch):
+            for file in read_manifest(scratch / "tokenizer")["files"]:
+                self._download(f"tokenizer/{file['name']}", scratch)
+                verify(scratch / "tokenizer", file)
+        return scratch / "tokenizer"
+
     def architecture(self) -> Architecture | None:
-        file = self._file(f"tokenizer/{ARCHITECTURE}")
-        if self.manifest["architecture"] or not file.find():
+        if self.manifest["architecture"]:
             return super().architecture()
         with tempfile.TemporaryDirectory() as scratch:
-            file.download(Path(scratch, ARCHITECTURE))
-            return read_architecture(Path(scratch))
+            self._download(f"tokenizer/{ARCHITECTURE}", Path(scratch))
+            return read_architecture(Path(scratch, "tokenizer"))
+
+    def _file(self, name: str) -> Remote:
+        return self._listed[name][0] if self._listed and name in self._listed else self.remote / name
+
+    def _download(self, name: str, folder: Path) -> bool:
+        """Whether it is there."""
+        return bool(self._file(name).find() and self._file(name).download(folder / name))
+
+    def _mapped(self, name: str, file: Json) -> list[pa.RecordBatch]:
+        entry, cached = cache_entry(file["checksum"]), file | {"name": "file"}
+        with explaining_faults(entry, NO_ROOM):
+            weakref.finalize(self, use(entry).close)
+            with suppress(PackerError):  # it is not there yet, or damaged
+                return map_verified(entry, cached)
+            try:
+                fetch(self._file(name), entry, file["checksum"])
+                make_room()
+                return map_verified(entry, cached)
+            except PackerError as error:
+                if self._was_replaced():
+                    raise replaced(self.place) from None
+                raise _renamed(error, entry / "file", self._file(name)) from None
 
     def _was_replaced(self) -> bool:
         try:
@@ -112,54 +131,14 @@ class RemoteShards(ShardsFolder):
         except PackerError:  # then the error of the shard itself says more
             return False
 
-    def _file(self, name: str) -> Remote:
-        return self._moved.get(name) or self.remote / name
+
+def _renamed(error: PackerError, copy: Path, remote: Remote) -> PackerError:
+    cause = error.args[0].replace(str(copy), str(remote).rstrip("/"))
+    return PackerError(cause, "Check the connection, and wait for an upload that is under way. Else upload it again.")
 
 
-def top_of(place: Remote) -> tuple[Remote, str]:
-    """For a part of a build: the build, and the way from there, such as "train/". For anything else: itself and ""."""
-    path, mark, query = place.url.partition("?")
-    parent, _, name = path.rstrip("/").rpartition("/")
-    return (Remote(parent + mark + query), f"{name}/") if name in PARTS and not parent.endswith("/") else (place, "")
-
-
-def _unfinished_upload(part: Remote, copy: Path) -> dict[str, Remote]:
-    """Where the files of a build's part are, if the upload has not yet given them their usual names."""
-    top, way = top_of(part)
-    if not way:
-        return {}
-    try:
-        (top / MANIFEST).download(copy)
-    except PackerError:  # there is none, or this user may read only the part; the checksums still hold
-        return {}
-    manifest = read_top_manifest(copy)
-    if not manifest or manifest["kind"] != UNFINISHED:
-        return {}
-    files = [file for file in manifest["files"] if file["to"].startswith(way)]
-    if not files:
-        raise PackerError(f"{part}: is not a part of the latest build.", "Name its train part.")
-    return {file["to"].removeprefix(way): top / file["name"] for file in files}
-
-
-def _fetch(remote: Remote, path: Path, expected: str) -> None:
-    if (found := remote.find()) is None:
-        raise PackerError(
-            f"{remote}: is missing.", "If an upload is under way, start again after it. If not, upload it."
-        )
-    for broken_off in path.parent.glob("part-*"):
-        broken_off.unlink(missing_ok=True)
-    make_room(path.parent.parent, found.size or 0)
-    part = path.with_name(f"part-{uuid.uuid4().hex}")
-    try:
-        remote.download(part)
-        if checksum(part) != expected:
-            raise PackerError(
-                f"{remote}: its checksum differs from the manifest's, so it was cut or changed.",
-                "If an upload is under way, start again after it. If not, upload it again.",
-            )
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
+def cache_entry(*key: object) -> Path:
+    return cache_folder() / "shards" / fingerprint(key)
 
 
 def use(entry: Path) -> IO[str]:
@@ -175,19 +154,31 @@ def use(entry: Path) -> IO[str]:
             file.close()
 
 
-def make_room(cache: Path, size: int) -> None:
-    """The shards that were used longest ago go first. One that is in use stays, whatever the limit."""
-    most_held = cache_limit("PACKER_SHARD_CACHE_GB", DEFAULT_GIGABYTES) - size
+def fetch(remote: Remote, entry: Path, expected: str) -> Path:
+    """The file of an entry that is in use. It is downloaded unless it has the expected checksum, and not verified."""
+    path, part = entry / "file", entry / f"part-{uuid.uuid4().hex}"
+    with (entry / "fetching").open("a") as turn:
+        flock(turn, fcntl.LOCK_EX)  # with no locks a file may be fetched twice
+        if path.exists() and checksum(path) == expected:
+            return path
+        for broken_off in entry.glob("part-*"):
+            broken_off.unlink(missing_ok=True)
+        try:
+            return remote.download(part).replace(path)
+        finally:
+            part.unlink(missing_ok=True)
+
+
+def make_room() -> None:
+    """The files that were used longest ago go first. One that is in use stays, whatever the limit."""
     entries = []
-    for entry in cache.iterdir():
+    for entry in cache_folder().glob("shards/*"):
         with suppress(OSError):
             entries.append((entry.stat().st_mtime, sum(path.stat().st_size for path in entry.iterdir()), entry))
-    held = sum(its_size for _, its_size, _ in entries)
+    excess = sum(its_size for _, its_size, _ in entries) - cache_limit("PACKER_SHARD_CACHE_GB", DEFAULT_GIGABYTES)
     for _, its_size, entry in sorted(entries):
-        if held <= most_held:
-            break
-        with suppress(OSError), (entry / "in-use").open("a+") as file:
-            if its_size:
+        if excess > 0 and its_size:
+            with suppress(OSError), (entry / "in-use").open("a+") as file:
                 flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(entry)
-                held -= its_size
+                excess -= its_size

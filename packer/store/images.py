@@ -4,6 +4,7 @@ The bytes lie in tokens/images-N.arrow, each distinct image once. A file of samp
 """
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ import xxhash
 
 from packer.errors import PackerError
 from packer.model import Image, Json, Role, Samples
-from packer.store.arrow import binaries, lists, map_stream, numbers, sizes_of, view, write_stream
+from packer.store.arrow import binaries, lists, map_stream, numbers, sizes_of, texts, view, write_stream
 from packer.store.manifest import checksum, differing_checksum, listed_path
 from packer.store.staging import renamed_to
 
@@ -79,7 +80,7 @@ class Inbox:
 def spans_column(samples: Samples, images: list[Sequence[Image]]) -> pa.Array:
     """`images` has those of each sample."""
     is_image, in_order = samples.roles == Role.image, [image for its in images for image in its]
-    keys = binaries([image.key.encode() for image in in_order]).view(pa.string())
+    keys = texts(image.key for image in in_order)
     columns = [samples.span_starts()[is_image], samples.span_ends[is_image]]
     columns += [[getattr(image, name) for image in in_order] for name in NUMBERS[2:]]
     spans = pa.StructArray.from_arrays([keys, *map(numbers, columns)], ["key", *NUMBERS])
@@ -93,10 +94,6 @@ def spans_in(batch: pa.RecordBatch) -> pa.Array:
     column = batch.column(IMAGE_SPANS)
     offsets = view(column.offsets)
     return lists(column.values[offsets[0] : offsets[-1]], np.diff(offsets))
-
-
-def keys_in(batch: pa.RecordBatch) -> list[str]:
-    return spans_in(batch).values.field("key").to_pylist()
 
 
 def _reduced(batch: pa.RecordBatch, name: str, start: np.ndarray, operation: np.ufunc) -> np.ndarray:
@@ -128,27 +125,24 @@ def image_hashes(batch: pa.RecordBatch) -> np.ndarray:
 
 def write_images(folder: Path, samples: list[Json], read: Callable[[str], bytes]) -> list[Json]:
     """The images that these files of `folder` name. Returns the new files, for the manifest."""
-    keys = iter(dict.fromkeys(key for file in samples for key in keys_in(map_stream(folder / file["name"])[0])))
-    files: list[Json] = []
+    columns = (spans_in(map_stream(folder / file["name"])[0]) for file in samples)
+    waiting = deque(dict.fromkeys(key for column in columns for key in column.values.field("key").to_pylist()))
 
-    def batches(first: str) -> Iterator[pa.RecordBatch]:
-        """Those of one file."""
-        key, written = first, 0
-        while key:
-            images, size = {}, 0
-            while key and size < BATCH_BYTES:
+    def batches_of_a_file() -> Iterator[pa.RecordBatch]:
+        written = 0
+        while waiting and written < FILE_BYTES:
+            images, start = {}, written
+            while waiting and written < min(start + BATCH_BYTES, FILE_BYTES):
+                key = waiting.popleft()
                 images[key] = read(key)
-                size += len(images[key])
-                key = next(keys, "") if written + size < FILE_BYTES else ""
-            written += size
-            files[-1]["images"] += len(images)
-            names = binaries([name.encode() for name in images]).view(pa.string())
-            yield pa.record_batch({"key": names, "bytes": binaries(list(images.values()))})
+                written += len(images[key])
+            yield pa.record_batch({"key": texts(images), "bytes": binaries(list(images.values()))})
 
-    for first in keys:
-        files.append({"name": f"images-{len(files):05}.arrow", "images": 0})
-        write_stream(folder / files[-1]["name"], batches(first))
-        files[-1]["checksum"] = checksum(folder / files[-1]["name"])
+    files: list[Json] = []
+    while waiting:
+        name, before = f"images-{len(files):05}.arrow", len(waiting)
+        its_checksum = write_stream(folder / name, batches_of_a_file())
+        files.append({"name": name, "images": before - len(waiting), "checksum": its_checksum})
     return files
 
 

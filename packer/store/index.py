@@ -5,7 +5,7 @@ The index is a second Arrow stream behind the rows. Other readers stop at the en
     schema | batch | batch | end of stream | index
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -16,8 +16,8 @@ import xxhash
 
 from packer.arrays import offsets_of
 from packer.model import Json
-from packer.store.arrow import flat, lists, numbers
-from packer.store.manifest import checksum
+from packer.store.arrow import HashingFile, flat, lists, numbers
+from packer.store.manifest import differing_checksum
 
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -26,20 +26,19 @@ def write_indexed(path: Path, batches: Iterable[pa.RecordBatch], more: dict[str,
     """`more` is stored in the index too. Returns the file's checksum and the index's place, for the manifest."""
     batches = iter(batches)
     first = next(batches)
-    pieces = chain([(first.schema, 0)], ((batch, batch.num_rows) for batch in chain([first], batches)))
     sizes, checksums, rows = [], [], []
-    with pa.OSFile(str(path), "wb") as file:
-        for piece, count in pieces:
+    with HashingFile(path) as file:
+        for piece in chain([first.schema, first], batches):
             data = piece.serialize()
             sizes.append(file.write(data))
             checksums.append(xxhash.xxh3_64_intdigest(data))
-            rows.append(count)
+            rows.append(len(piece))
         file.write(END_OF_STREAM)
         arrays = {"offsets": offsets_of(sizes), "checksums": np.array(checksums, np.uint64)}
         index = _as_stream(arrays | {"batch_starts": offsets_of(rows[1:])} | more)
         place = {"start": file.tell(), "checksum": xxhash.xxh3_128_hexdigest(index)}
         file.write(index)
-    return {"checksum": checksum(path), "index": place}
+    return {"checksum": file.checksum.hexdigest(), "index": place}
 
 
 def _as_stream(arrays: dict[str, np.ndarray]) -> pa.Buffer:
@@ -51,15 +50,15 @@ def _as_stream(arrays: dict[str, np.ndarray]) -> pa.Buffer:
 
 
 class Indexed:
-    """The file stays mapped, so another run may replace it at any time. `damaged` raises."""
+    """The file stays mapped, so another run may replace it at any time."""
 
-    def __init__(self, path: Path, place: Json, damaged: Callable[[], None]) -> None:
+    def __init__(self, path: Path, place: Json) -> None:
         with pa.memory_map(str(path)) as file:
             self._data = file.read_buffer()
-        self._damaged = damaged
+        self._path = path
         index = self._data[place["start"] :]
         if xxhash.xxh3_128_hexdigest(index) != place["checksum"]:
-            damaged()
+            raise differing_checksum(path)
         batch = pa.ipc.open_stream(index).read_next_batch()
         batch.validate()
         self.arrays = {name: flat(batch.column(name)) for name in batch.schema.names}
@@ -75,5 +74,5 @@ class Indexed:
         start, end = self.arrays["offsets"][number : number + 2].tolist()
         data = self._data[start:end]
         if xxhash.xxh3_64_intdigest(data) != int(self.arrays["checksums"][number]):
-            self._damaged()
+            raise differing_checksum(self._path)
         return data

@@ -8,7 +8,6 @@ import json
 import mmap
 import os
 import sys
-from collections.abc import Container
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,14 +18,13 @@ import xxhash
 from packer import __version__
 from packer.errors import PackerError
 from packer.model import Json
-from packer.store.disk import require_no_link
+from packer.store.disk import inside, require_no_link
 from packer.store.upgrade import upgraded
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 PARTS = ("train", "validation")  # the output folders that a build publishes at once
 WITHOUT_KEPT = "without-kept"
-EXPORT_FOLDERS = (*PARTS, WITHOUT_KEPT, *(f"{WITHOUT_KEPT}/{part}" for part in PARTS))  # all that an export may hold
 # Those that decide which bytes a record becomes.
 LIBRARIES = {
     *("fastokens", "gigatoken", "sentencepiece", "tiktoken", "tokenizers", "transformers"),
@@ -88,10 +86,8 @@ def describe_files(folder: Path) -> list[Json]:
 
 def read_manifest(folder: Path, sealed: bool = True) -> Json:
     """An edited manifest is refused, unless it is read only to tell which files are packer's."""
-    path = folder / MANIFEST
-    way_out = f"Restore it, or remove {folder} and make it again."
     require_no_link(folder)
-    require_no_link(path)
+    path, way_out = inside(folder, MANIFEST), f"Restore it, or remove {folder} and make it again."
     try:
         manifest = json.loads(path.read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
@@ -101,13 +97,11 @@ def read_manifest(folder: Path, sealed: bool = True) -> Json:
             )
         if manifest.pop("seal") != fingerprint(manifest) and sealed:
             raise ValueError("it was edited")
-        checksums = {file["name"]: file["checksum"] for file in manifest["files"]}
-        for name in checksums:
-            inner, _, last = name.rpartition("/")
-            if not is_plain_name(last if manifest["kind"] == "export" and inner in EXPORT_FOLDERS else name):
-                raise ValueError("it lists a file outside its folder")
-        if not all(checksums.values()):
+        if not all(file["checksum"] for file in manifest["files"]):
             raise ValueError("it lists a file with no checksum")
+        names = {name for file in manifest["files"] for name in (file["name"], file.get("to", file["name"]))}
+        if not all(map(_stays_inside, [*names, *manifest.get("obsolete", ())])):
+            raise ValueError("it lists a file outside its folder")
         if manifest["format_version"] < FORMAT_VERSION:
             manifest = upgraded(manifest["kind"], manifest)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -115,16 +109,15 @@ def read_manifest(folder: Path, sealed: bool = True) -> Json:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise PackerError(f"{path}: is damaged ({error}).", way_out) from None
     if sealed:
-        _require_no_links(folder, checksums)
+        _require_no_links(folder, {name.partition("/")[0] for name in names})
     return manifest
 
 
-def is_plain_name(name: object) -> bool:
-    """Whether a name that was read from a folder stays inside it."""
-    return isinstance(name, str) and name not in ("", ".", "..") and "/" not in name and "\0" not in name
+def _stays_inside(name: str) -> bool:
+    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
-def _require_no_links(folder: Path, listed: Container[str]) -> None:
+def _require_no_links(folder: Path, listed: set[str]) -> None:
     """Among the files that packer may open: those listed, and those that it knows by name, such as facts.json."""
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -133,31 +126,24 @@ def _require_no_links(folder: Path, listed: Container[str]) -> None:
                 require_no_link(folder / entry.name)
 
 
+def listed_path(folder: Path, file: Json) -> Path:
+    if not (path := inside(folder, file["name"])).is_file():
+        raise PackerError(f"{path}: is missing.", "Restore it, or make the folder again.")
+    return path
+
+
 def verify(folder: Path, file: Json) -> None:
     """Raise unless a file that the manifest lists is there, unchanged.
 
     By the time its name is opened again, another run may have replaced it. To read a file, verify the open one.
     """
-    path = listed_path(folder, file)
-    require_checksum(path, checksum(path), file)
-
-
-def listed_path(folder: Path, file: Json) -> Path:
-    path = folder / file["name"]
-    require_no_link(path)
-    if not path.is_file():
-        raise PackerError(f"{path}: is missing.", "Restore it, or make the folder again.")
-    return path
-
-
-def require_checksum(path: Path, found: str, file: Json) -> None:
-    if found != file["checksum"]:
+    if checksum(path := listed_path(folder, file)) != file["checksum"]:
         raise differing_checksum(path)
 
 
-def differing_checksum(path: Path) -> PackerError:
+def differing_checksum(place: object) -> PackerError:
     return PackerError(
-        f"{path}: its checksum differs from the manifest's, so the file was cut short, changed or replaced.",
+        f"{place}: its checksum differs from the manifest's, so the file was cut short, changed or replaced.",
         "If another run has just written there, try again. If not, restore the file or make the folder again.",
     )
 
@@ -180,12 +166,15 @@ def foreign_files(folder: Path) -> list[Path]:
     except PackerError:
         raise in_the_way(folder) from None
     ours = {folder / MANIFEST, *(folder / file["name"] for file in manifest["files"])}
-    paths = list(folder.iterdir())
-    for inner in (folder / name for name in EXPORT_FOLDERS if manifest["kind"] == "export"):
-        if inner in paths and inner.is_dir() and not inner.is_symlink():
-            paths.remove(inner)
-            paths += inner.iterdir()
-    return [path for path in paths if path not in ours or path.is_symlink() or not path.is_file()]
+    our_folders = {parent for path in ours for parent in path.parents}
+    foreign, unseen = [], list(folder.iterdir())
+    while unseen:
+        path = unseen.pop()
+        if path in our_folders and path.is_dir() and not path.is_symlink():
+            unseen += path.iterdir()
+        elif path not in ours or path.is_symlink() or not path.is_file():
+            foreign.append(path)
+    return foreign
 
 
 def seal(path: Path) -> None:
@@ -196,11 +185,11 @@ def seal(path: Path) -> None:
 
 
 def require_sealed_or_free(path: Path) -> None:
-    if os.path.lexists(path) and not _is_sealed(path):
+    if os.path.lexists(path) and not is_sealed(path):
         raise in_the_way(path)
 
 
-def _is_sealed(path: Path) -> bool:
+def is_sealed(path: Path) -> bool:
     if path.is_symlink() or not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -105,17 +105,19 @@ class Remote:
             return _by_name(system.find(path, detail=True).values(), path)
         return {}
 
-    def download(self, to: Path) -> None:
+    def download(self, to: Path) -> Path:
         """One that breaks after it has begun is tried again. s3fs does that itself only for small files."""
         to.parent.mkdir(parents=True, exist_ok=True)
         for tries_left in reversed(range(DOWNLOAD_TRIES)):
             to.unlink(missing_ok=True)
             try:
                 with self._asking("downloaded") as (system, path):
-                    return system.get_file(path, str(to))
+                    system.get_file(path, str(to))
+                break
             except PackerError:
                 if not (tries_left and to.exists()):
                     raise
+        return to
 
     def upload(self, file: Path) -> None:
         """An object store shows the file whole or not at all."""

@@ -40,10 +40,10 @@ from packer.options import Planning
 from packer.store.arrow import binaries, flat, lists, map_verified, numbers, sizes_of, view
 from packer.store.images import IMAGE_SPANS, ImageStore, spans_in
 from packer.store.index import Indexed
-from packer.store.manifest import differing_checksum, fingerprint, listed_path, read_manifest
+from packer.store.manifest import fingerprint, listed_path, read_manifest
 from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture
-from packer.store.tokens import TokensFolder, batch_weights, flat_floats, labels_of
+from packer.store.tokens import TokensFolder, batch_weights, labels_of
 
 MAPPED_FILES = 30_000  # Linux allows a process 65,530 mappings
 TRUE_LENGTHS = "true_lengths"
@@ -270,12 +270,8 @@ class ShardsFolder:
 
     def _indexed(self, rank: int) -> Indexed:
         file = self.manifest["files"][rank]
-
-        def damaged() -> None:
-            raise differing_checksum(self.path / file["name"])
-
         try:
-            return Indexed(listed_path(self.path, file), file["index"], damaged)
+            return Indexed(listed_path(self.path, file), file["index"])
         except PackerError:
             self._require_not_replaced()
             raise
@@ -303,7 +299,7 @@ class ShardsFolder:
     def loss_weights(self, rows: pa.RecordBatch) -> np.ndarray:
         """The weight of each token of these rows, in line with their labels."""
         if self.is_weighted:
-            return flat_floats(rows.column(own_column("loss_weights", self.kept)))
+            return flat(rows.column(own_column("loss_weights", self.kept)))
         return (flat(rows.column("labels")) != NO_LOSS).astype(np.float32)
 
     def step_weights(self, rows: pa.RecordBatch) -> np.ndarray:

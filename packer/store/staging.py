@@ -1,21 +1,17 @@
 """Output that appears whole or not at all, from one run at a time, and never over a file of the user's.
 
-A run builds its output in a work folder:
+A run works in a folder with the name of its job, such as packed/.packer-work/tokenize/:
 
-    packed/.packer-work/
-      journal.json          the names that are being published; there only while they are
-      tokenize/new/         the output, as it will stand in packed/
-      tokenize/old-NAME     what it replaces
-      tokenize/saved/       what outlives a failed run, for the next to reuse
-      tokenize/scratch/
+    new/        the output, as it will stand in packed/
+    saved/      what outlives a failed run, for the next to reuse
+    scratch/
 
-To publish, it syncs the output, writes the journal, and then renames. If it dies between two renames, the next command
-finds the journal and finishes them. That command may run on a downloaded folder, so it trusts nothing in there.
+To publish, it syncs new/ and renames its folder to ready/. From then on the new output counts. If the run dies while it
+moves that into place, the next command moves the rest. That may be in a downloaded folder, so only packer's own names
+are moved, and through no link.
 """
 
-import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,95 +21,148 @@ from pathlib import Path
 from packer.errors import PackerError, UsageError, require_no_url
 from packer.store.disk import (
     explaining_faults,
+    inside,
     locked,
     remove,
     remove_if_empty,
     require_no_link,
     start_writing_back,
     sync,
-    sync_tree,
 )
-from packer.store.manifest import PARTS, foreign_files, in_the_way, is_plain_name
+from packer.store.manifest import PARTS, foreign_files, in_the_way
 from packer.store.upload import finish_copied_upload
+from packer.workers import in_parallel
 
 WORK = ".packer-work"
-JOURNAL = "journal.json"
-# All that a run may publish in an output folder, and so all that a journal may name.
+READY = "ready"
 OUTPUTS = ("rejected.jsonl", "shards", "tokenizer", "tokens")
-WORTH_WRITING_BACK = 1 << 16  # bytes
 
 
 @dataclass(frozen=True)
 class Stage:
     root: Path  # where the output will stand
-    work: Path
-    job: str
+    folder: Path
 
     @property
     def saved(self) -> Path:
-        return self.work / self.job / "saved"
+        return self.folder / "saved"
 
     @property
     def new(self) -> Path:
-        return self.work / self.job / "new"
+        return self.folder / "new"
 
     @property
     def scratch(self) -> Path:
-        return self.work / self.job / "scratch"
-
-    def old(self, name: str) -> Path:
-        return self.work / self.job / f"old-{name.replace('/', '-')}"
+        return self.folder / "scratch"
 
     def anywhere(self) -> "Stage":
         """For a worker, whose current folder may be another."""
-        return Stage(self.root.absolute(), self.work.absolute(), self.job)
+        return Stage(self.root.absolute(), self.folder.absolute())
 
-    def publish(self, names: list[str] | None = None) -> None:
-        """Move these names, or everything, from `new` to the root, in place of what packer wrote there before."""
-        names = names or sorted(path.name for path in self.new.iterdir())
+    def publish(self) -> None:
+        """Move the output from `new` to the root, in place of what packer wrote there before."""
+        names = [name for name in self._outputs() if (self.new / name).exists()]
         for name in names:
-            if (self.new / name).is_dir():
-                for path in foreign_files(self.root / name):
-                    if (self.new / path.relative_to(self.root)).exists():
-                        raise in_the_way(path)
-        sync_tree(self.new)
-        sync(self.work / self.job)
-        with renamed_to(self.work / JOURNAL, self.scratch) as path:
-            path.write_text(json.dumps({"job": self.job, "names": names}))
-            sync(path)
+            for path in foreign_files(self.root / name) if (self.new / name).is_dir() else ():
+                if (self.new / path.relative_to(self.root)).exists():
+                    raise in_the_way(path)
+        # The disk answers many requests with one flush: 75 files took 0.3 s with one thread, and 0.03 s with eight.
+        in_parallel(sync, [self.folder, self.new, *self.new.rglob("*")])
+        ready = Stage(self.root, self.folder.rename(self.folder.with_name(READY)))
         try:
-            sync(self.work)
-            _swap_in(self, names)
+            sync(ready.folder.parent)
+            ready._swap_in()
         except OSError:
-            _swap_back(self, names)
-            (self.work / JOURNAL).unlink()
+            ready._swap_back(names)
+            ready.folder.rename(self.folder)
             raise
-        _follow_journal(self.root, self.work)
+        ready._finish()
+
+    def _outputs(self) -> list[str]:
+        """All that may be published from this work folder."""
+        if (work := self.folder.parent.name) != WORK:
+            return [work.removeprefix(".").removesuffix(WORK)]
+        return [*OUTPUTS, *(f"{part}/{name}" for part in PARTS for name in OUTPUTS)]
+
+    def _old(self, name: str) -> Path:
+        return self.folder / f"old-{name.replace('/', '-')}"
+
+    def _swap_in(self) -> None:
+        names = [name for name in self._outputs() if (self.new / name).exists()]
+        for name in names:
+            new, target = self.new / name, inside(self.root, name)
+            is_lone_file = len(names) == 1 and new.is_file()  # that replaces the old one in one step
+            if target.exists() and not is_lone_file:
+                target.rename(self._old(name))
+            target.parent.mkdir(exist_ok=True)
+            new.replace(target)
+
+    def _swap_back(self, names: list[str]) -> None:
+        for name in names:
+            if not (self.new / name).exists():
+                (self.root / name).rename(self.new / name)
+            if self._old(name).exists():
+                self._old(name).rename(self.root / name)
+
+    def _finish(self) -> None:
+        """Of the stage that is ready. Each step can be done again after a kill."""
+        if self.new.exists():
+            self._swap_in()
+            changed = {(self.root / name).parent for name in self._outputs()}
+            for name in self._outputs():
+                old = self._old(name)
+                for path in foreign_files(old) if old.is_dir() else ():  # a file of the user's goes back
+                    folder = inside(self.root, name / path.parent.relative_to(old))
+                    folder.mkdir(parents=True, exist_ok=True)
+                    path.rename(folder / path.name)
+                    changed.add(folder)
+            for folder in filter(Path.is_dir, changed):
+                sync(folder)  # the old output goes only when the new one is sure to stay
+            remove(self.new)
+            sync(self.folder)
+        remove(self.folder)
+
+    def _clear(self) -> None:
+        """Delete all but the saved chunks."""
+        for path in self.folder.glob("*"):
+            if path != self.saved or path.is_file():
+                remove(path)
+        remove_if_empty(self.saved)
+        remove_if_empty(self.folder)
 
 
 @contextmanager
 def staging(root: Path, job: str, work_name: str = WORK) -> Iterator[Stage]:
     require_no_url("the output folder", root)
-    stage = Stage(root, root / work_name, job)
     if root.exists() and not root.is_dir():
         raise in_the_way(root)
+    stage = Stage(root, root / work_name / job)
     new_folders = [folder for folder in (root, *root.parents) if not folder.exists()]
     way_out = "Free some disk space or fix the cause, then run the same command again."
     try:
-        with explaining_faults(root, f"Earlier output in {root} is whole. {way_out}"), locked(stage.work):
-            _follow_journal(root, stage.work)
-            _require_no_links(stage)
+        with explaining_faults(root, f"Earlier output in {root} is whole. {way_out}"), _working_in(root / work_name):
             try:
-                _clear(stage)
+                stage._clear()
                 for folder in (stage.saved, stage.new, stage.scratch):
                     folder.mkdir(parents=True, exist_ok=True)
                 yield stage
             finally:
-                if not (stage.work / JOURNAL).exists():
-                    _clear(stage)
+                stage._clear()
     finally:
         for folder in new_folders:
             remove_if_empty(folder)
+
+
+@contextmanager
+def _working_in(work: Path) -> Iterator[None]:
+    """Keep other runs out, and first finish what an earlier run was publishing."""
+    with locked(work):
+        # Whatever lies deeper is only moved or deleted, and neither follows a link.
+        for pattern in ("*", "*/*", "*/new/*", "*/saved/*"):
+            for path in work.glob(pattern):
+                require_no_link(path, f"Remove {path}.")
+        Stage(work.parent, work / READY)._finish()
+        yield
 
 
 @contextmanager
@@ -132,8 +181,7 @@ def renamed_to(path: Path, scratch: Path) -> Iterator[Path]:
     """A name to write under. It is unique, since Ray may run a task twice at once."""
     temporary = scratch / uuid.uuid4().hex
     yield temporary
-    if temporary.stat().st_size >= WORTH_WRITING_BACK:
-        start_writing_back(temporary)
+    start_writing_back(temporary)
     temporary.replace(path)
 
 
@@ -141,12 +189,15 @@ def finished_folder(root: Path, name: str, job: str, command: str) -> Path:
     """The folder `name` as the last finished run left it, or an error that says how to get one."""
     require_no_url("the output folder", root)
     finish_copied_upload(root)
-    work = root / WORK
-    _finish_publishing(root)
-    require_no_link(root / name)
-    if (root / name).is_dir():
+    place = Path(os.path.abspath(root))  # noqa: PTH100  # `resolve` would follow links
+    way_out = "A run stopped while it moved its output into place. Fix the cause, or copy the folder elsewhere."
+    for top in (place.parent, root) if place.name in PARTS else (root,):  # a build works beside its parts
+        if os.path.lexists(top / WORK / READY / "new"):
+            with explaining_faults(root, way_out), _working_in(top / WORK):
+                pass
+    if inside(root, name).is_dir():
         return root / name
-    if (work / job).exists():
+    if (root / WORK / job).exists():
         raise PackerError(
             f"{root}: `packer {job}` has not finished here, so there is no {name}/ yet.",
             f"Run the same `packer {job}` command again to finish it.",
@@ -154,103 +205,3 @@ def finished_folder(root: Path, name: str, job: str, command: str) -> Path:
     if (root / PARTS[0] / name).is_dir():
         raise PackerError(f"{root}: holds the parts of a build.", f"Name one of them, such as {root / PARTS[0]}.")
     raise PackerError(f"{root}: holds no {name}/.", f"Run `{command}` first.")
-
-
-def _finish_publishing(root: Path) -> None:
-    """The journal of a build lies beside its parts."""
-    place = Path(os.path.abspath(root))  # noqa: PTH100  # `resolve` would follow links
-    for folder in (place.parent, root) if place.name in PARTS else (root,):
-        if os.path.lexists(folder / WORK / JOURNAL):
-            try:
-                with locked(folder / WORK):
-                    _follow_journal(folder, folder / WORK)
-            except OSError as error:
-                raise PackerError(
-                    f"{root}: a run stopped while it was moving its output into place, and the move cannot be "
-                    f"finished ({error}).",
-                    "Fix the cause, or copy the folder to a place where you can write.",
-                ) from None
-
-
-def _follow_journal(root: Path, work: Path) -> None:
-    """Finish the renames of a run. Each step can be done again after a kill."""
-    if not os.path.lexists(work / JOURNAL):
-        return
-    stage, names = _read_journal(root, work)
-    _swap_in(stage, names)
-    changed = {root, *((root / name).parent for name in names)}
-    for name in names:
-        for path in foreign_files(stage.old(name)) if stage.old(name).is_dir() else ():
-            place = root / name / path.relative_to(stage.old(name))  # a file of the user's stays where it was
-            require_no_link(place.parent)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(place)
-            changed.add(place.parent)
-    for folder in changed:
-        sync(folder)  # the old output goes only when the new one is sure to stay
-    (work / JOURNAL).unlink()
-    sync(work)  # or this journal could come back after a power cut, and publish half of the next run
-    shutil.rmtree(work / stage.job, ignore_errors=True)
-
-
-def _read_journal(root: Path, work: Path) -> tuple[Stage, list[str]]:
-    path, way_out = work / JOURNAL, f"Remove {work}, and make the output again."
-    require_no_link(path, way_out)
-    lone_output = work.name.removeprefix(".").removesuffix(WORK)
-    in_parts = tuple(f"{part}/{name}" for part in PARTS for name in OUTPUTS)
-    allowed = OUTPUTS + in_parts if work.name == WORK else (lone_output,)
-    try:
-        journal = json.loads(path.read_bytes())
-        job, names = journal["job"], list(journal["names"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise PackerError(f"{path}: is damaged.", way_out) from None
-    if not is_plain_name(job) or any(name not in allowed for name in names):
-        raise PackerError(f"{path}: names a file that is not packer's, so packer did not write it.", way_out)
-    stage = Stage(root, work, job)
-    _require_no_links(stage)
-    for name in names:
-        if "/" in name:
-            require_no_link((root / name).parent, way_out)
-            require_no_link(stage.new / name, way_out)
-        require_no_link(root / name, way_out)
-    return stage, names
-
-
-def _require_no_links(stage: Stage) -> None:
-    """Whatever lies deeper is only moved or deleted, and neither follows a link."""
-    way_out = f"Remove {stage.work}, and run the command again."
-    job = stage.work / stage.job
-    require_no_link(job, way_out)
-    for folder in (job, stage.saved, stage.new):
-        for path in folder.glob("*"):
-            require_no_link(path, way_out)
-
-
-def _swap_in(stage: Stage, names: list[str]) -> None:
-    for name in names:
-        new, target = stage.new / name, stage.root / name
-        if not new.exists():
-            continue
-        is_lone_file = len(names) == 1 and new.is_file()  # that replaces the old one in one step
-        if target.exists() and not is_lone_file:
-            target.rename(stage.old(name))
-        target.parent.mkdir(exist_ok=True)
-        new.replace(target)
-
-
-def _swap_back(stage: Stage, names: list[str]) -> None:
-    for name in names:
-        if not (stage.new / name).exists():
-            (stage.root / name).rename(stage.new / name)
-        if stage.old(name).exists():
-            stage.old(name).rename(stage.root / name)
-
-
-def _clear(stage: Stage) -> None:
-    """Delete all of the job's folder but the saved chunks."""
-    job = stage.work / stage.job
-    for path in job.glob("*"):
-        if path != stage.saved or path.is_file():
-            remove(path)
-    remove_if_empty(stage.saved)
-    remove_if_empty(job)

@@ -40,19 +40,19 @@ def endings_of(tokens: TokensFolder) -> Endings:
     return Endings(sorted(stops), bool(of_answers))
 
 
-def _last_ids(batch: pa.RecordBatch) -> tuple[list[int], list[int]]:
+def _last_ids(batch: pa.RecordBatch) -> tuple[set[int], set[int]]:
     """The distinct ids that end an answer, and those that end a text with no roles."""
-    ids, spans_a_sample = batch.column("input_ids"), sizes_of(batch.column("roles"))
-    samples = np.arange(batch.num_rows).repeat(spans_a_sample)
-    roles = flat(batch.column("roles"))
-    last_ids = flat(ids)[offsets_of(sizes_of(ids))[samples] + flat(batch.column("role_ends")) - 1]
+    ids, roles = batch.column("input_ids"), flat(batch.column("roles"))
+    samples = np.arange(batch.num_rows).repeat(sizes_of(batch.column("roles")))
+    lasts = offsets_of(sizes_of(ids))[samples] + flat(batch.column("role_ends")) - 1
 
     is_said = roles != Role.markup
-    samples, roles, last_ids = samples[is_said], roles[is_said], last_ids[is_said]
+    samples, roles, lasts = samples[is_said], roles[is_said], lasts[is_said]
     ends_sample = np.diff(samples, append=-1) != 0
     is_answer = np.isin(roles, ANSWER_ROLES)
     stops = is_answer & (ends_sample | ~np.roll(is_answer, -1))
-    return np.unique(last_ids[stops]).tolist(), np.unique(last_ids[roles == Role.unknown]).tolist()
+    # Not np.unique, whose first call imports numpy.ma, in 30 ms.
+    return set(flat(ids)[lasts[stops]].tolist()), set(flat(ids)[lasts[roles == Role.unknown]].tolist())
 
 
 def stop_tokens_of_model(facts: TokenizerFacts) -> list[str]:

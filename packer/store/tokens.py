@@ -23,10 +23,10 @@ import pyarrow as pa
 from packer.arrays import offsets_of, ranges_of, sums_of
 from packer.errors import PackerError, record_at
 from packer.model import NO_LOSS, Json, Samples
-from packer.store.arrow import binaries, flat, lists, map_stream, map_verified, numbers, sizes_of, view
+from packer.store.arrow import flat, lists, map_stream, map_verified, numbers, sizes_of, texts, view
 from packer.store.images import work_of
 from packer.store.kept import arrow_type, kept_names
-from packer.store.manifest import checksum_of_open, fingerprint, listed_path, read_manifest, require_checksum, verify
+from packer.store.manifest import checksum_of_open, differing_checksum, fingerprint, listed_path, read_manifest, verify
 from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture, Vocabulary, read_architecture
 
@@ -55,7 +55,7 @@ def to_batch(samples: Samples, origins: Origins, types: Json) -> pa.RecordBatch:
     columns = {
         "input_ids": lists(numbers(samples.ids), samples.lengths),
         **_span_columns(samples),
-        "source": binaries([source.encode() for source in origins.sources]).view(pa.string()),
+        "source": texts(origins.sources),
         "line": numbers(origins.lines, np.int64),
         "record_hash": numbers(origins.hashes, np.int64),
         "turn_ends": lists(numbers(turn_ends), samples.turn_counts),
@@ -135,11 +135,6 @@ def trained_counts(batch: pa.RecordBatch) -> np.ndarray:
     return after_the_first - masked_after_the_first
 
 
-def flat_floats(column: pa.Array) -> np.ndarray:
-    offsets = view(column.offsets)
-    return np.from_dlpack(column.values)[offsets[0] : offsets[-1]]
-
-
 def has_weights(batch: pa.RecordBatch) -> bool:
     """Whether some weight is neither 0 nor 1. Before format 3, none could be."""
     return "span_weights" in batch.schema.names and bool(sizes_of(batch.column("span_weights")).any())
@@ -152,7 +147,7 @@ def batch_weights(batch: pa.RecordBatch) -> np.ndarray:
         spans, counts = spans_of(batch, "weighted_spans")
         starts = offsets_of(sizes_of(batch.column("input_ids")))[:-1].repeat(counts) + spans[:, 0]
         sizes = spans[:, 1] - spans[:, 0]
-        weights[ranges_of(starts, sizes)] *= flat_floats(batch.column("span_weights")).repeat(sizes)
+        weights[ranges_of(starts, sizes)] *= flat(batch.column("span_weights")).repeat(sizes)
     return weights
 
 
@@ -217,7 +212,7 @@ class TokensFolder:
     def batch(self, index: int, verified: bool = True) -> pa.RecordBatch:
         """All the samples of one file."""
         file = self.files[index]
-        batches = map_verified(self.path, file, self.passed) if verified else map_stream(self.path / file["name"])
+        batches = map_verified(self.path, file, self.passed) if verified else map_stream(listed_path(self.path, file))
         if [batch.num_rows for batch in batches] != [file["samples"]]:
             raise PackerError(
                 f"{self.path / file['name']}: does not hold the {file['samples']:,} samples that the manifest lists.",
@@ -280,10 +275,10 @@ class TokensFolder:
         return record_at(**self.sample(number).select(["source", "line"]).to_pylist()[0])
 
     def rejected(self) -> Iterator[Json]:
-        listed = {"name": REJECTED, "checksum": self.manifest["rejected_checksum"]}
-        path = listed_path(self.root, listed)
+        path = listed_path(self.root, {"name": REJECTED})
         with path.open("rb") as file:
-            require_checksum(path, checksum_of_open(file.fileno()), listed)
+            if checksum_of_open(file.fileno()) != self.manifest["rejected_checksum"]:
+                raise differing_checksum(path)
             yield from map(json.loads, file)
 
     @cached_property

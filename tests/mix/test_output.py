@@ -239,17 +239,17 @@ def test_a_build_that_dies_while_it_publishes_never_shows_parts_of_two_builds(re
 
         return perhaps
 
-    swap_in = staging._swap_in
+    swap_in = staging.Stage._swap_in
 
-    def swap_in_and_die(stage, names):
+    def swap_in_and_die(stage):
         with monkeypatch.context() as patch:
-            if stage.job == "build":
+            if stage.root.name == "out":
                 patch.setattr(Path, "rename", dying(Path.rename))
                 patch.setattr(Path, "replace", dying(Path.replace))
-            swap_in(stage, names)
+            swap_in(stage)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(staging, "_swap_in", swap_in_and_die)
+        patch.setattr(staging.Stage, "_swap_in", swap_in_and_die)
         built(tmp_path, SOURCES, **KEYS, seed=1)
     assert packer.stats(tmp_path / "out/validation")["samples"]
     assert contents(tmp_path / "out") == contents(tmp_path / "new/out")

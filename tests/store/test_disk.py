@@ -70,15 +70,15 @@ def test_without_flock_a_dead_runs_claim_is_dropped_only_on_its_own_host(monkeyp
 )
 def test_output_is_synced_before_it_appears_and_its_name_before_the_old_goes(command, outputs, monkeypatch):
     outputs, events = [Path(name).absolute() for name in outputs.split()], []
-    replace, rmtree = Path.replace, shutil.rmtree
+    rename, replace, rmtree = Path.rename, Path.replace, shutil.rmtree
+    monkeypatch.setattr(Path, "rename", lambda path, new: events.append(new.name) or rename(path, new))
     monkeypatch.setattr(os, "fsync", lambda descriptor: events.append(os.fstat(descriptor).st_ino))
     monkeypatch.setattr(Path, "replace", lambda path, new: (events.append(new.absolute()), replace(path, new)))
     monkeypatch.setattr(shutil, "rmtree", lambda path, **more: (events.append("delete"), rmtree(path, **more)))
     assert run(command)["status"] == 0
 
-    journal = next(index for index, event in enumerate(events) if str(event).endswith("journal.json"))
     for output in outputs:
-        assert {path.stat().st_ino for path in (output, *output.glob("*"))} <= set(events[:journal])
+        assert {path.stat().st_ino for path in (output, *output.glob("*"))} <= set(events[: events.index("ready")])
         appeared = events.index(output)
         assert output.parent.stat().st_ino in events[appeared : events.index("delete", appeared)]
 

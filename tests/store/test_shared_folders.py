@@ -39,10 +39,6 @@ def write(path, text):
     Path(path).write_text(text)
 
 
-def write_journal(job, names, work="groups/.packer-work"):
-    write(f"{work}/journal.json", json.dumps({"job": job, "names": names}))
-
-
 def reseal(path, **changes):
     content = json.loads(Path(path).read_bytes()) | changes
     del content["seal"]
@@ -55,56 +51,47 @@ def refusal(command):
     return json.dumps(outcome["result"])
 
 
-@pytest.mark.parametrize(
-    ("job", "names"),
-    [
-        *((job, []) for job in ("../../outside", "OUTSIDE", "..", ".", "", 7, "a\0")),
-        *(("tokenize", [name]) for name in ("../outside", "OUTSIDE", "..", "tokens/../../outside", "train.py", None)),
-    ],
-)
-def test_a_journal_that_names_what_is_not_packers_is_refused(job, names, outside):
-    write("groups/train.py", "mine")
-    write("groups/.packer-work/tokenize/new/train.py", "theirs")
-    job, *names = [str(outside) if name == "OUTSIDE" else name for name in (job, *names)]
-    write_journal(job, names)
-    before = contents(Path("groups"))
-    for command in COMMANDS:
-        assert "names a file that is not packer's" in refusal(command)
-    assert contents(Path("groups")) == before
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_stopped_run_moves_only_packers_names_into_place(command):
+    for name in ("train.py", "train/notes"):
+        write(f"groups/{name}", "mine")
+        write(f"groups/.packer-work/ready/new/{name}", "theirs")
+    assert run(command)["status"] == 0
+    assert {Path("groups", name).read_text() for name in ("train.py", "train/notes")} == {"mine"}
 
 
-def test_the_journal_of_an_export_may_name_only_that_export():
-    write(".t.parquet.packer-work/output/new/groups.jsonl", "theirs")
-    write_journal("output", ["groups.jsonl"], work=".t.parquet.packer-work")
-    assert "names a file that is not packer's" in refusal("export groups --to trl --out t.parquet")
+def test_a_stopped_export_moves_only_that_export_into_place():
+    write(".t.parquet.packer-work/ready/new/groups.jsonl", "theirs")
+    assert run("export groups --to trl --out t.parquet --proved-apart")["status"] == 0
     assert Path("groups.jsonl").read_bytes() == (RELEASED / "groups.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("with_journal", [False, True])
+@pytest.mark.parametrize("has_stopped", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["", "lock", "claim", "tokenize"]
-    + [f"tokenize/{name}" for name in ("new", "new/tokens", "saved", "saved/a", "old-tokens")],
+    ["", "lock", "claim", "JOB"] + [f"JOB/{name}" for name in ("new", "new/tokens", "saved", "saved/a", "old-tokens")],
 )
-def test_a_link_in_the_work_folder_is_refused_and_removing_it_helps(name, with_journal, outside):
-    link = Path("groups/.packer-work", name)
+def test_a_link_in_the_work_folder_is_refused_and_removing_it_helps(name, has_stopped, outside):
+    link = Path("groups/.packer-work", name.replace("JOB", "ready" if has_stopped else "tokenize"))
     link.parent.mkdir(parents=True, exist_ok=True)
     link.symlink_to(outside / "absent" if name == "lock" else outside)
-    if with_journal and name:
-        write_journal("tokenize", ["tokens"])
+    if has_stopped and name:
+        Path("groups/.packer-work/ready/new").mkdir(parents=True, exist_ok=True)
         assert "is a link" in refusal("stats groups")
     assert "is a link" in refusal(TOKENIZE)
     link.unlink()
     assert run(TOKENIZE)["status"] == 0
 
 
-def test_a_journal_moves_no_file_through_a_link(outside):
-    work = Path("groups/.packer-work/tokenize")
-    work.mkdir(parents=True)
-    Path("groups/tokens").rename(work / "old-tokens")
-    write(work / "old-tokens/notes", "theirs")
-    Path("groups/tokens").symlink_to(outside)
-    write_journal("tokenize", ["tokens"])
+@pytest.mark.parametrize("link", ["tokens", "train"])
+def test_a_stopped_run_moves_no_file_through_a_link(link, outside):
+    ready = Path("groups/.packer-work/ready")
+    (ready / "new").mkdir(parents=True)
+    Path("groups/tokens").rename(ready / "old-tokens")
+    write(ready / "old-tokens/notes", "theirs")
+    if link == "train":
+        write(ready / "new/train/rejected.jsonl", "theirs")
+    Path("groups", link).symlink_to(outside)
     assert "is a link" in refusal("check groups")
 
 
@@ -124,10 +111,10 @@ def test_no_part_of_the_output_is_read_or_replaced_through_a_link(name, tmp_path
     assert contents(moved.parent) == before
 
 
-@pytest.mark.parametrize("name", ["tokens/manifest.json", "shards/rank-00000.arrow", ".packer-work/journal.json"])
+@pytest.mark.parametrize("name", ["tokens/manifest.json", "shards/rank-00000.arrow", ".packer-work/ready/new"])
 def test_a_pipe_is_refused_and_not_waited_for(name):
     path = Path("groups", name)
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     os.mkfifo(path)
     assert "is neither a file nor a folder" in refusal("check groups")

@@ -7,8 +7,7 @@ import pytest
 import packer
 from packer import PackerError
 from packer.store import arrow, manifest, tokens
-from packer.store.disk import cache_folder
-from packer.store.download import RemoteShards
+from packer.store.download import RemoteShards, cache_entry
 from packer.store.shards import ShardsFolder
 from packer.store.tokens import TokensFolder
 from tests.promises.record import RELEASED
@@ -57,7 +56,7 @@ def test_a_shard_in_the_cache_gives_the_rows_that_were_verified(out, after_the_n
     put(url := f"memory://{tmp_path.name}", contents(out))
     shards, expected = RemoteShards(url), read_shards(out)[0]
     shards.batches(0)
-    cached = cache_folder() / "shards" / shards.manifest["files"][0]["checksum"] / "shard.arrow"
+    cached = cache_entry(shards.manifest["files"][0]["checksum"]) / "file"
     after_the_next_checksum(lambda: (out / "shards" / "rank-00001.arrow").replace(cached))
     for _ in range(2):  # the second time, it is fetched again
         assert shards.batches(0)[0].to_pylist() == expected

@@ -208,7 +208,7 @@ def test_the_shard_cache_keeps_to_its_limit_but_keeps_what_is_in_use(builds, buc
     in_use.batches(0)
     for rank in (1, 2):
         RemoteShards(f"{bucket}/train").batches(rank)
-    kept = {path.read_bytes() for path in tmp_path.glob("shards/*/shard.arrow")}
+    kept = {path.read_bytes() for path in tmp_path.glob("shards/*/file")}
     assert kept == {builds[0][f"train/shards/rank-0000{rank}.arrow"] for rank in (0, 2)}
 
 
@@ -217,7 +217,7 @@ def test_a_damaged_shard_is_refused_in_the_store_and_fetched_again_in_the_cache(
     upload_build(bucket, builds[0])
     shards = RemoteShards(f"{bucket}/train")
     expected = [batch.to_pylist() for batch in shards.batches(0)]
-    (cached,) = tmp_path.glob("shards/*/shard.arrow")
+    (cached,) = tmp_path.glob("shards/*/file")
     cached.write_bytes(b"damaged")
     assert [batch.to_pylist() for batch in shards.batches(0)] == expected
     put(bucket, {"train/shards/rank-00001.arrow": builds[0]["train/shards/rank-00002.arrow"]})
