@@ -27,13 +27,14 @@ TAG = re.compile(rb"<(?:eo[hmtcr]|/?think|/?tool_call|\|\w{1,30}\|)>")
 SHORTEST_LOOP = 150
 LONG_LOOP = 1000
 PROBE = 24
-PROBE_EVERY = SHORTEST_LOOP // 2  # so that two whole copies follow the first probe inside a loop
+PROBE_EVERY = SHORTEST_LOOP * 3 // 4 - PROBE  # so that the first probe inside a loop comes again inside it
 PERIODS_TRIED = 8
 
 _ANGLE, _TICK = b"<`"  # one byte is found many times faster than a tag or a fence
-# A fence starts its line, or ends it with the name of a language.
-_FENCE = re.compile(rb"^[ \t\f>]*(`{3,})[^`]*$|(`{3,})\w+\s*$")
-_BACKTICKS = re.compile(rb"````*")  # with a literal start, `re` searches many times faster
+# A fence starts its line, or ends it with the name of a language. `re` is many times faster with a literal start.
+_BACKTICKS = re.compile(rb"````*")
+_STARTING_FENCE = re.compile(rb"[ \t\f>]*(````*)[^`]*$")
+_ENDING_FENCE = re.compile(rb"(````*)\w+\s*$")
 _DATA = re.compile(
     rb"""
       [\s-]\| | \|[\s-] | \t                  # a table's row
@@ -49,15 +50,18 @@ _STARTS_WITH_TEXT = re.compile(rb"\s*[^\s<\xc2\xe2\xe3]")  # those bytes may sta
 
 def is_empty(answer: bytes) -> bool:
     """Whether only markup and white space follow its thought."""
-    reply = answer.split(CLOSE_THOUGHT, 1)[-1] if _ANGLE in answer else answer
-    if _STARTS_WITH_TEXT.match(reply):
-        return False
-    return not TAG.sub(b"", reply).decode(errors="replace").strip()
+    end = answer.find(CLOSE_THOUGHT, answer.find(_ANGLE))
+    reply = answer if end < 0 else answer[end + len(CLOSE_THOUGHT) :]
+    return not _STARTS_WITH_TEXT.match(reply) and not TAG.sub(b"", reply).decode(errors="replace").strip()
+
+
+def is_unclosed(answer: bytes) -> bool:
+    return (_TICK in answer and leaves_fence_open(answer)) or leaves_thought_open(answer)
 
 
 def leaves_thought_open(answer: bytes) -> bool:
     """A tag in the middle of a line is taken for a mention of it."""
-    start = answer.rfind(OPEN_THOUGHT)
+    start = answer.rfind(OPEN_THOUGHT, answer.find(_ANGLE))
     if start < 0 or answer.find(CLOSE_THOUGHT, start) >= 0:
         return False
     return not answer[:start].rpartition(b"\n")[2].rpartition(CLOSE_THOUGHT)[2].strip()
@@ -68,19 +72,17 @@ def leaves_fence_open(answer: bytes) -> bool:
     if len(_BACKTICKS.findall(answer)) % 2 == 0:
         return False
     open_fence = b""
-    for line in answer.splitlines():
-        if _TICK not in line or not (match := _FENCE.search(TAG.sub(b"", line))):
-            continue
-        fence = match[1] or match[2]
-        if not open_fence:
-            open_fence = fence
-        elif len(fence) >= len(open_fence):
-            open_fence = b""
+    for line in [TAG.sub(b"", line) for line in answer.splitlines() if _TICK in line and b"```" in line]:
+        fence = _STARTING_FENCE.match(line) or _ENDING_FENCE.search(line)
+        if fence and len(fence[1]) >= len(open_fence):
+            open_fence = b"" if open_fence else fence[1]
     return bool(open_fence)
 
 
 def has_loop(answer: bytes) -> bool:
     """Code, tables and rules repeat themselves by right, so they count only if the answer never gets out of them."""
+    if len(answer) < SHORTEST_LOOP:
+        return False
     for start, end, period in repeats_in(answer):
         twice = answer[start : start + 2 * period]
         runs_to_the_end = len(TAG.sub(b"", answer[end:]).strip()) <= period and b"```" not in answer[end:]
@@ -99,14 +101,14 @@ def repeats_in(text: bytes) -> Iterator[tuple[int, int, int]]:
     A short probe is taken here and there. If it comes again soon, the distance is tried as a period.
     """
     done = 0
-    for place, limit in _probes(len(text) // PROBE_EVERY):
-        probe = text[place : place + PROBE]
+    for place, end_of_probe, limit in _probes((len(text) - SHORTEST_LOOP) // PROBE_EVERY + 1):
+        probe = text[place:end_of_probe]
         again = text.find(probe, place + 1, limit)
         if again < 0 or place < done:
             continue
         for _ in range(PERIODS_TRIED):
-            period = again - place
-            if text.startswith(text[place:again], again):
+            period, unit = again - place, text[place:again]
+            if text.startswith(unit, again) or text.endswith(unit, 0, place):
                 start, end = _run_around(text, place, period)
                 if end - start >= max(SHORTEST_LOOP, 4 * period) or end - start >= max(LONG_LOOP, 3 * period):
                     yield start, end, period
@@ -117,17 +119,16 @@ def repeats_in(text: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 @lru_cache(256)
-def _probes(count: int) -> list[tuple[int, int]]:
-    """Where each probe is taken, and up to where it is looked for.
+def _probes(count: int) -> list[tuple[int, int, int]]:
+    """Where each probe starts and ends, and up to where it is looked for.
 
     A longer period makes a longer run, which takes fewer probes to hit. So every 2nd probe looks twice as far, every
-    4th 4 times as far, and so on. No period is over a third of the text.
+    4th 4 times as far, and so on.
     """
     probes = []
-    for number in range(count):
-        lowest_bit = number & -number or count
-        reach = min(2 * lowest_bit, count // 3 + 1) * PROBE_EVERY
-        probes.append((number * PROBE_EVERY, number * PROBE_EVERY + reach + PROBE))
+    for number in range(1, count + 1):
+        place, lowest_bit = number * PROBE_EVERY, number & -number
+        probes.append((place, place + PROBE, place + lowest_bit * PROBE_EVERY + 2 * PROBE))
     return probes
 
 
@@ -149,8 +150,6 @@ class Entry(NamedTuple):
     is_serious: bool = False  # whether training on such samples teaches the model something wrong
     preference_fix: str | None = None  # for --task dpo and kto, where `fix` would be wrong
     in_answer: Callable[[bytes], bool] | None = None  # a test of each trained answer
-    shortest: int = 0  # bytes; the test is spared for a shorter answer,
-    marks: tuple[bytes, ...] = ()  # and for one that has none of these
     # "whole" leaves out plain text, which may be cut anywhere, and "last" also the answers that do not end a turn.
     among: Literal["all", "whole", "last"] = "all"
     in_sample: Callable[[Any, Any], Any] | None = None  # a test of arrays: the samples' tokens and trained tokens
@@ -237,15 +236,13 @@ WARNINGS = {name: warning.entry for name, warning in Warn.__members__.items()} |
         is_serious=True,
         preference_fix=IF_PREFERRED,
         in_answer=has_loop,
-        shortest=SHORTEST_LOOP,
     ),
     "unclosed": Entry(
         "A trained answer leaves a thought or a code fence open, as an answer that was cut off does.",
         "Finish the answer, or remove the record. A recipe removes it with `drop: [unclosed]`.",
         is_serious=True,
         preference_fix=IF_PREFERRED,
-        in_answer=lambda answer: leaves_thought_open(answer) or leaves_fence_open(answer),
-        marks=(OPEN_THOUGHT, b"```"),
+        in_answer=is_unclosed,
         among="whole",
     ),
     "low_loss": Entry(

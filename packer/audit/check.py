@@ -6,13 +6,14 @@ only the opening of files, and the figures and limits of a plan.
 """
 
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
 from packer.arguments import takes
 from packer.audit.find.findings import Audit
 from packer.audit.shard_rules import check_shards
-from packer.audit.token_rules import Failures, check_tokens
+from packer.audit.token_rules import Broken, Samples, check_tokens, checking
 from packer.errors import PackerError, plural
 from packer.model import Json
 from packer.options import Check, Gates
@@ -26,13 +27,13 @@ from packer.store.stops import model_needs
 from packer.store.tokens import REJECTED, TokensFolder
 from packer.wording import advice_for
 
-NOT_ASKED = "It is slower, so `packer check` looks for it only with `--fail-on near_duplicate`."
-
 
 class Checked(NamedTuple):
-    failures: Failures
+    failures: list[Json]
     figures: Json
-    tokens: TokensFolder | None  # None if tokens/ broke a rule
+
+    def fail(self, file: Path, rule: str, detail: str) -> None:
+        self.failures.append(Broken(file, rule, detail).failure)
 
 
 @takes(Check)
@@ -45,62 +46,57 @@ def _check(root: Path, options: Check) -> Json:
     """As in a build, the limits and the warnings are those of the training part."""
     first, *others = parts_of(root)
     gates = _gates_for(first, options)
-    failures, figures, tokens = check_rules(first, gates, options.tokens_only)
-    for other in others:
-        failures += check_rules(other, None, options.tokens_only).failures
-    if tokens is not None:
-        with failures.watching(tokens.path, "format"):
-            figures |= _check_warnings(tokens, gates.fail_on, failures, options.workers) | model_needs(tokens)
-    return {"ok": not failures, "failures": list(failures), **figures}
+    parts = [(first, gates, options.tokens_only), *((other, None, options.tokens_only) for other in others)]
+    # The search for warnings mostly waits for its workers, so the rules run beside it. Ctrl-C waits for no such thread.
+    with ThreadPool(1) as thread:
+        running = thread.starmap_async(check_rules, parts)
+        warnings = _check_warnings(first, gates.fail_on, options.workers)
+        rules = running.get()
+    failures, figures = [failure for checked in rules for failure in checked.failures], rules[0].figures
+    if figures:  # or else tokens/ broke a rule, and its warnings mean nothing
+        failures, figures = failures + warnings.failures, figures | warnings.figures
+    return {"ok": not failures, "failures": failures, **figures}
 
 
 def check_rules(root: Path, gates: Gates | None, tokens_only: bool = False) -> Checked:
-    """All but the warnings, which take reading every answer. A build knows them already. No `gates`, no figures."""
-    failures = Failures()
-    with failures.watching(root / "tokens", "finished"):
-        tokens = TokensFolder(root)
-    recount = None if failures else check_tokens(tokens, failures)
-    if recount is None:
-        return Checked(failures, {}, None)
-    plan = None
-    if not tokens_only:
-        has_shards = (root / "shards").exists()
-        with failures.watching(root / "shards", "made_from_tokens" if has_shards else "finished"):
-            shards = ShardsFolder(root)
-        if failures and not has_shards:
-            failures[-1]["detail"] += " Or pass --tokens-only to check the tokens alone."
-        plan = None if failures else check_shards(shards, tokens, recount.samples, failures)
+    """All but the warnings, which take reading every answer. A build knows them already. No `gates`, no limits."""
+    checked = Checked([], {})
+    try:
+        with checking(root / "tokens", "finished"):
+            tokens = TokensFolder(root)
+        samples, figures = check_tokens(tokens)
+        checked.figures.update(figures)
+        rejected, trained = figures["rejected_percent"], figures["trained_percent"]
+        if gates and gates.max_rejected is not None and rejected > gates.max_rejected:
+            detail = f"{rejected:.2f}% of records are rejected, over {gates.max_rejected:g}%. This file says why."
+            checked.fail(root / REJECTED, "max_rejected", detail)
+        if gates and trained < (gates.min_trained or 0):
+            detail = (
+                f"{trained:.2f}% of tokens are trained, under {gates.min_trained:g}%. `packer inspect` shows which."
+            )
+            checked.fail(tokens.path, "min_trained", detail)
+        if not tokens_only:
+            _check_plan(tokens, samples, gates, checked)
+    except Broken as broken:
+        checked.failures.insert(0, broken.failure)
+    return checked
 
+
+def _check_plan(tokens: TokensFolder, samples: Samples, gates: Gates | None, checked: Checked) -> None:
+    if not (path := tokens.root / "shards").exists():
+        raise Broken(path, "finished", "is missing. Run `packer balance`, or pass --tokens-only to check the tokens.")
+    with checking(path, "made_from_tokens"):
+        shards = ShardsFolder(tokens.root)
+    plan, settings = check_shards(shards, tokens, samples), shards.settings
     if gates is None:
-        return Checked(failures, {}, tokens)
-    limits, max_rejected, min_trained = Limits(gates.max_spread, gates.max_idle), gates.max_rejected, gates.min_trained
-    lengths, rejected = recount.samples.lengths, 100 * recount.rejected / recount.records
-    trained = 100 * int(recount.samples.trained.sum()) / int(lengths.sum())
-    figures: Json = {
-        "records": recount.records,
-        "rejected": recount.rejected,
-        "rejected_percent": rejected,
-        "trained_percent": trained,
-    }
-    if max_rejected is not None and rejected > max_rejected:
-        detail = (
-            f"{rejected:.2f}% of records are rejected, over {max_rejected:g}%. This file gives the reason for each."
-        )
-        failures.add(root / REJECTED, "max_rejected", detail)
-    if min_trained is not None and trained < min_trained:
-        detail = f"{trained:.2f}% of tokens are trained, under {min_trained:g}%. `packer inspect` shows which."
-        failures.add(root / "tokens", "min_trained", detail)
-
-    if plan is not None:
-        settings = shards.settings
-        figures |= {"settings": settings, **figures_of(plan, lengths, settings, tokens.image_work)}
-        figures["limits"] = limits.applied_to(figures, settings)
-        if breaches := limits.breaches(figures, settings):
-            samples = read_samples(tokens, lengths, settings)
-            way_out = advice_for(tokens.manifest.get("part"), advice(tokens, samples, settings, figures, limits))
-            for rule, breach in breaches.items():
-                failures.add(root / "shards", rule, f"{breach}. {way_out}")
-    return Checked(failures, figures, tokens)
+        return
+    limits, figures = Limits(gates.max_spread, gates.max_idle), checked.figures
+    figures |= {"settings": settings, **figures_of(plan, samples.lengths, settings, tokens.image_work)}
+    figures["limits"] = limits.applied_to(figures, settings)
+    if breaches := limits.breaches(figures, settings):
+        way_out = advice(tokens, read_samples(tokens, samples.lengths, settings), settings, figures, limits)
+        for rule, breach in breaches.items():
+            checked.fail(path, rule, f"{breach}. {advice_for(tokens.manifest.get('part'), way_out)}")
 
 
 def _gates_for(root: Path, options: Check) -> Gates:
@@ -112,19 +108,23 @@ def _gates_for(root: Path, options: Check) -> Gates:
     return Gates.checked(**given)
 
 
-def _check_warnings(tokens: TokensFolder, fail_on: list[str], failures: Failures, workers: int | None) -> Json:
+def _check_warnings(root: Path, fail_on: list[str], workers: int | None) -> Checked:
     """A gate that could not look has not been passed, so a warning that was not checked fails it too."""
-    audit = Audit(tokens, near_duplicates="near_duplicate" in fail_on, workers=workers)
-    found, not_checked = audit.found(), audit.not_checked()
-    if "near_duplicate" in not_checked:
-        not_checked["near_duplicate"]["why"] = NOT_ASKED
+    try:
+        with checking(root / "tokens", "format"):
+            tokens = TokensFolder(root)
+            audit = Audit(tokens, near_duplicates="near_duplicate" in fail_on, workers=workers)
+            found, not_checked = audit.found(), audit.not_checked()
+            checked = Checked([], {"findings": found, "not_checked": not_checked, **model_needs(tokens)})
+    except Broken as broken:
+        return Checked([broken.failure], {})
     for name in fail_on:
         if warning := found.get(name):
             count = f"{plural(warning['samples'], 'sample')} {'has' if warning['samples'] == 1 else 'have'}"
             detail = f"{count} the warning {name}, such as {warning['first']}. {warning['fix']}"
-            failures.add(tokens.path, "fail_on", detail)
+            checked.fail(tokens.path, "fail_on", detail)
         elif cause := not_checked.get(name):
             where = " in some samples" if cause["partly"] else ""
             detail = f"{name} could not be checked{where}. {cause['why']} Or leave out `--fail-on {name}`."
-            failures.add(tokens.path, "fail_on", detail)
-    return {"findings": found, "not_checked": not_checked}
+            checked.fail(tokens.path, "fail_on", detail)
+    return checked

@@ -9,8 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packer.audit.samples import samples_together
-from packer.audit.token_rules import Failures, Lists, Samples, check_unlisted_files, digests, field_digests, require
+from packer.arrays import slices_of, stable_order
+from packer.audit.token_rules import (
+    Broken,
+    Lists,
+    Samples,
+    check_unlisted_files,
+    checking,
+    digests,
+    field_digests,
+    require,
+)
 from packer.model import NO_LOSS, Plan
 from packer.plan.measures import phase_starts
 from packer.store.manifest import MANIFEST
@@ -19,13 +28,8 @@ from packer.store.tokens import TokensFolder
 
 # The flag that allows each reason for dropping a sample.
 MAY_DROP = {"last": "drop_last", "incomplete_group": "drop_incomplete"}
-
-
-class _Epoch(NamedTuple):
-    number: int
-    start: int
-    end: int  # the step after its last
-    trained_before: np.ndarray  # the ids of the samples that it trained before the shards' first step
+# In place of a sample's part, which is its step times the number of ranks, plus its rank.
+DROPPED, TRAINED_BEFORE = -1, -2
 
 
 class _Rows(NamedTuple):
@@ -39,89 +43,75 @@ class _Rows(NamedTuple):
     step_trained: np.ndarray  # the trained tokens that it states for its step
     step_weights: np.ndarray  # and the weight
 
-    def within(self, epoch: _Epoch) -> tuple[np.ndarray, np.ndarray]:
-        """The samples of this epoch, and the step of each."""
-        first, end = np.searchsorted(self.steps, [epoch.start, epoch.end])
-        steps = self.steps[first:end].repeat(self.sizes[first:end])
-        before = self.sizes[:first].sum()
-        return self.samples[before : before + len(steps)], steps
 
-
-def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples, failures: Failures) -> Plan | None:
-    """The plan that the files hold, or None if a rule failed."""
-    manifest, has_pairs = shards.path / MANIFEST, samples_together(tokens.task) == 2
-    with failures.watching(manifest, "listed_files"):
+def check_shards(shards: ShardsFolder, tokens: TokensFolder, samples: Samples) -> Plan:
+    """Returns the plan that the files hold."""
+    manifest = shards.path / MANIFEST
+    with checking(manifest, "listed_files"):
         names = [shard_name(rank) for rank in range(shards.settings["dp"])]
         require([file["name"] for file in shards.manifest["files"]] == names, "does not list one shard for each rank.")
-    check_unlisted_files(shards.path, shards.manifest, failures)
-    if failures:
-        return None
+    check_unlisted_files(shards.path, shards.manifest)
     if shards.manifest["format_version"] < 3:
         del samples.digests[own_column("sources", tokens.kept)]
-    ranks = _read_ranks(shards, samples, failures)
-    if failures:
-        return None
+    ranks = [_true_shard(shards, rank, samples) for rank in range(shards.dp)]
+    for name, rows in zip(names, ranks, strict=True):
+        if not np.array_equal(rows.steps, ranks[0].steps):
+            raise Broken(shards.path / name, "equal_rows", "has another number of rows in a step than the first shard.")
 
-    with failures.watching(manifest, "epochs"):
-        epochs = _epochs_of(shards, ranks[0].steps, len(tokens))
-    if failures:
-        return None
-
-    with failures.watching(manifest, "format"):
-        dropped = {reason: np.array(ids, np.int64) for reason, ids in shards.manifest["dropped"].items()}
-        _check_every_sample_once(shards, ranks, epochs, dropped, len(tokens), failures)
-        _check_caps(shards, ranks, failures)
-        if has_pairs:
-            _check_pairs(shards, ranks, failures)
-        if shards.settings["group_by"] is not None:
-            _check_groups(shards, ranks, epochs, tokens, failures)
-    if failures:
-        return None
-    steps = ranks[0].steps - shards.first_step
-    with failures.watching(manifest, "trained_tokens"):
+    steps, ids = ranks[0].steps - shards.first_step, np.concatenate([rows.samples for rows in ranks])
+    with checking(manifest, "format"):
+        dropped = {reason: np.array(its, np.int64) for reason, its in shards.manifest["dropped"].items()}
+        parts = np.concatenate([(rows.steps * shards.dp + rank).repeat(rows.sizes) for rank, rows in enumerate(ranks)])
+        _check_epochs(shards, tokens, ids, parts, dropped)
+    with checking(manifest, "trained_tokens"):
         require(shards.is_weighted == tokens.is_weighted, "is wrong about whether the samples have weights.")
-        trained, weights = _of_steps(ranks, samples.trained), _of_steps(ranks, samples.weights)
+        trained, weights = (
+            np.bincount(parts // shards.dp - shards.first_step, values[ids])[steps]
+            for values in (samples.trained, samples.weights)
+        )
         for rows in ranks:
             require(np.array_equal(rows.step_trained, trained), "its shards miscount a step's trained tokens.")
             require(np.allclose(rows.step_weights, weights, 1e-9, 0), "its shards misstate a step's weight.")
         # The rows before the first step are gone, but what they trained is on record twice.
         require(
-            samples.trained[epochs[0].trained_before].sum() == shards.resumed["trained_tokens"],
+            samples.trained[shards.trained_before(len(tokens))].sum() == shards.resumed["trained_tokens"],
             f"the samples that it lists as trained are not those of the steps before step {shards.first_step}.",
         )
-    with failures.watching(manifest, "format"):
+    with checking(manifest, "format"):
         require(shards.end_step == ranks[0].steps[-1] + 1, "miscounts the steps.")
         is_right = all(np.array_equal(shards.shard(rank).rows_by_step, np.bincount(steps)) for rank in range(shards.dp))
         require(is_right, "the index of a shard miscounts the rows of a step.")
-    if failures:
-        return None
-    ids, sizes = np.concatenate([rows.samples for rows in ranks]), np.stack([rows.sizes for rows in ranks])
     shared = np.concatenate([rows.shared for rows in ranks]) if shards.shares else None
-    plan = Plan(ids, sizes, steps, dropped, has_pairs, shared)
-    with failures.watching(manifest, "phases"):
+    plan = Plan(ids, np.stack([rows.sizes for rows in ranks]), steps, dropped, tokens.task == "dpo", shared)
+    with checking(manifest, "phases"):
         starts = phase_starts(plan, tokens.phases(), shards.first_step)
         require(starts == shards.phase_starts, f"misstates where its phases start, which is at the steps {starts}.")
-    return None if failures else plan
+    return plan
 
 
-def _read_ranks(shards: ShardsFolder, samples: Samples, failures: Failures) -> list[_Rows]:
-    """The rows of each shard whose rows are true."""
-    ranks = []
-    for rank in range(shards.dp):
-        path = shards.path / shard_name(rank)
-        with failures.watching(path, "checksum"):
-            batches = shards.batches(rank)
-            with failures.watching(path, "rows"):
-                by_batch = [_true_rows(batch, samples, shards) for batch in batches]
-                ranks.append(_Rows(*map(np.concatenate, zip(*by_batch, strict=True))))
-                with failures.watching(path, "equal_rows"):
-                    _require_steps(ranks[-1].steps, ranks[0].steps, shards.first_step)
-    return ranks
-
-
-def _require_steps(steps: np.ndarray, of_first_shard: np.ndarray, first: int) -> None:
-    require(steps[0] == first and np.isin(np.diff(steps), (0, 1)).all(), f"its steps do not count up from {first}.")
-    require(np.array_equal(steps, of_first_shard), "has another number of rows in a step than the first shard.")
+def _true_shard(shards: ShardsFolder, rank: int, samples: Samples) -> _Rows:
+    """The rules that one shard must keep by itself."""
+    path, first = shards.path / shard_name(rank), shards.first_step
+    with checking(path, "checksum"):
+        batches = shards.batches(rank)
+    with checking(path, "rows"):
+        rows = _Rows(*map(np.concatenate, zip(*(_true_rows(batch, samples, shards) for batch in batches), strict=True)))
+    with checking(path, "equal_rows"):
+        counts_up = rows.steps[0] == first and np.isin(np.diff(rows.steps), (0, 1)).all()
+        require(counts_up, f"its steps do not count up from {first}.")
+    if shards.tokens and shards.tokens.task == "dpo":
+        with checking(path, "pairs"):
+            firsts, seconds = rows.samples[::2], rows.samples[1::2]
+            are_pairs = not (rows.sizes % 2).any() and not (firsts % 2).any() and (seconds == firsts + 1).all()
+            require(are_pairs, "has a row in which a chosen sample is not followed by its rejected one.")
+    with checking(path, "caps"):
+        batch_size, max_tokens = shards.settings["batch_size"], shards.settings["max_tokens"]
+        largest, longest = int(np.bincount(rows.steps, rows.sizes).max()), int(rows.lengths.max())
+        require(
+            largest <= (batch_size or np.inf), f"has a step of {largest:,} samples, over --batch-size {batch_size}."
+        )
+        require(longest <= (max_tokens or np.inf), f"has a row of {longest:,} tokens, over --max-tokens {max_tokens}.")
+    return rows
 
 
 def _true_rows(batch: pa.RecordBatch, samples: Samples, shards: ShardsFolder) -> _Rows:
@@ -184,104 +174,59 @@ def _require_match(column: str, matches: object) -> None:
     require(matches, f"its {column} do not match the samples in tokens/.")
 
 
-def _of_steps(ranks: list[_Rows], values: np.ndarray) -> np.ndarray:
-    """For each row of a shard, the sum of the values of the samples in its step, on all ranks."""
-    steps = ranks[0].steps - ranks[0].steps[0]
-    return np.sum([np.bincount(steps.repeat(rows.sizes), values[rows.samples]) for rows in ranks], axis=0)[steps]
-
-
-def _epochs_of(shards: ShardsFolder, steps: np.ndarray, count: int) -> list[_Epoch]:
-    """The epochs that the shards must complete. `steps` are those of one shard's rows; there are `count` samples."""
-    edges, wanted = [*shards.epoch_starts, int(steps[-1]) + 1], shards.settings["epochs"]
-    require(len(edges) - 1 == wanted, f"lists the starts of {len(edges) - 1} epochs, but --epochs is {wanted}.")
-    require(edges[0] == 0 and edges == sorted(edges), "its epochs do not start at step 0 and follow each other.")
-    epochs = [_Epoch(number, edges[number], edges[number + 1], np.zeros(0, np.int64)) for number in range(wanted)]
-
-    resumed = shards.manifest["resumed"]
-    require(resumed or not shards.first_step, f"does not say what was trained before step {shards.first_step}.")
-    if not resumed:
-        return epochs
-    first, *later = epochs[resumed["epoch"] :]
-    require(first.start <= shards.first_step <= first.end, f"step {shards.first_step} is not in epoch {first.number}.")
-    return [first._replace(trained_before=np.flatnonzero(shards.trained_before(count))), *later]
-
-
-def _check_every_sample_once(
-    shards: ShardsFolder,
-    ranks: list[_Rows],
-    epochs: list[_Epoch],
-    dropped: dict[str, np.ndarray],
-    count: int,
-    failures: Failures,
+def _check_epochs(
+    shards: ShardsFolder, tokens: TokensFolder, ids: np.ndarray, parts: np.ndarray, dropped: dict[str, np.ndarray]
 ) -> None:
-    """In each epoch, a sample is in one row, or was trained before the first step, or is listed as dropped."""
-    rule = "every_sample_once"
-    allowed = [ids for reason, ids in dropped.items() if shards.settings[MAY_DROP[reason]]]
-    if len(allowed) < len(dropped):
-        failures.add(shards.path, rule, "lists dropped samples, but no flag allowed that.")
-    excuses = np.bincount(np.concatenate([np.zeros(0, np.int64), *allowed]), minlength=count)
+    """In each epoch, a sample is in one row, or was trained before the first step, or is listed as dropped.
 
-    for epoch in epochs:
-        failures_before = len(failures)
-        when = f" in epoch {epoch.number}" if shards.settings["epochs"] > 1 else ""
-        by_rank = [rows.within(epoch)[0] for rows in ranks]
-        times = np.bincount(np.concatenate([*by_rank, epoch.trained_before]), minlength=count)
-        # Of the shards that hold a repeated sample, the last is named.
-        for rank in reversed(range(shards.dp)):
-            repeated = by_rank[rank][times[by_rank[rank]] > 1]
-            if len(repeated):
-                sample, total = repeated[-1], (times > 1).sum()
-                detail = f"holds sample {sample}, which is trained {times[sample]} times{when}."
-                failures.add(shards.path / shard_name(rank), rule, f"{detail} Repeated samples: {total:,}.")
-                break
+    All of a group has the same fate. `ids` are the samples of all rows, and `parts` say where each stands.
+    """
+    once, field = "every_sample_once", shards.settings["group_by"]
+    with checking(shards.path / MANIFEST, "epochs"):
+        epochs = _epochs_of(shards, parts // shards.dp)
+    if not all(shards.settings[MAY_DROP[reason]] for reason in dropped):
+        raise Broken(shards.path, once, "lists dropped samples, but no flag allowed that.")
+    excuses = np.bincount(np.concatenate([np.zeros(0, np.int64), *dropped.values()]), minlength=len(tokens))
+    leaders = None if field is None else _first_of_groups(tokens, field)
+
+    for number, its in enumerate(epochs, shards.first_epoch):
+        when = f" in epoch {number}" if shards.settings["epochs"] > 1 else ""
+        was_trained = shards.trained_before(len(tokens)) & (number == shards.first_epoch)
+        times = np.bincount(ids[its], minlength=len(tokens)) + was_trained
+        if len(repeats := its[times[ids[its]] > 1]):
+            sample, path = ids[repeats[-1]], shards.path / shard_name(parts[repeats[-1]] % shards.dp)
+            raise Broken(path, once, f"holds sample {sample}, which is trained {times[sample]} times{when}.")
         excuses -= times == 0
         if len(missing := np.flatnonzero(excuses < 0)):
-            failures.add(shards.path, rule, f"sample {missing[0]} is in no row{when}. Missing: {len(missing):,}.")
-        if len(failures) > failures_before:
-            return
+            raise Broken(shards.path, once, f"sample {missing[0]} is in no row{when}. Missing: {len(missing):,}.")
+        if leaders is not None:
+            fates = np.where(was_trained, TRAINED_BEFORE, DROPPED)
+            fates[ids[its]] = parts[its]
+            if len(parted := np.flatnonzero(fates != fates[leaders])):
+                detail = f"the group of sample {parted[0]} by {field} is not whole on one rank in one step{when}."
+                raise Broken(shards.path, "groups", detail)
     if excuses.any():
-        failures.add(shards.path, rule, f"lists sample {excuses.argmax()} as dropped, but it is trained.")
+        raise Broken(shards.path, once, f"lists sample {excuses.argmax()} as dropped, but it is trained.")
 
 
-def _check_caps(shards: ShardsFolder, ranks: list[_Rows], failures: Failures) -> None:
-    batch_size, max_tokens = shards.settings["batch_size"], shards.settings["max_tokens"]
-    for rank, rows in enumerate(ranks):
-        path = shards.path / shard_name(rank)
-        largest_step, longest_row = int(np.bincount(rows.steps, rows.sizes).max()), int(rows.lengths.max())
-        if batch_size is not None and largest_step > batch_size:
-            failures.add(path, "caps", f"has a step of {largest_step:,} samples, over --batch-size {batch_size}.")
-        if max_tokens is not None and longest_row > max_tokens:
-            failures.add(path, "caps", f"has a row of {longest_row:,} tokens, over --max-tokens {max_tokens}.")
+def _epochs_of(shards: ShardsFolder, steps: np.ndarray) -> list[np.ndarray]:
+    """For each epoch that the shards must complete, the positions of the `steps` that lie in it."""
+    starts, wanted, first, epoch = shards.epoch_starts, shards.settings["epochs"], shards.first_step, shards.first_epoch
+    edges = [*starts, int(steps.max()) + 1]
+    require(len(starts) == wanted, f"lists the starts of {len(starts)} epochs, but --epochs is {wanted}.")
+    require(edges[0] == 0 and edges == sorted(edges), "its epochs do not start at step 0 and follow each other.")
+    require(shards.manifest["resumed"] or not first, f"does not say what was trained before step {first}.")
+    require(edges[epoch] <= first <= edges[epoch + 1], f"step {first} is not in epoch {epoch}.")
+    epochs = np.searchsorted(starts, steps, "right") - 1
+    order = stable_order(epochs)
+    return [order[its] for its in slices_of(np.bincount(epochs, minlength=wanted))[epoch:]]
 
 
-def _check_pairs(shards: ShardsFolder, ranks: list[_Rows], failures: Failures) -> None:
-    """The samples 2i and 2i + 1 stand side by side in one row."""
-    for rank, rows in enumerate(ranks):
-        with failures.watching(shards.path / shard_name(rank), "pairs"):
-            require((rows.sizes % 2 == 0).all(), "has a row with an odd number of samples, so a pair is parted.")
-            firsts, seconds = rows.samples[::2], rows.samples[1::2]
-            is_pair = (firsts % 2 == 0) & (seconds == firsts + 1)
-            found = f"the samples {firsts[is_pair.argmin()]} and {seconds[is_pair.argmin()]}"
-            require(is_pair.all(), f"has {found} where a chosen one and its rejected one belong.")
-
-
-def _check_groups(
-    shards: ShardsFolder, ranks: list[_Rows], epochs: list[_Epoch], tokens: TokensFolder, failures: Failures
-) -> None:
-    field = shards.settings["group_by"]
-    groups = [
+def _first_of_groups(tokens: TokensFolder, field: str) -> np.ndarray:
+    """For each sample, the first of its group."""
+    firsts: dict[tuple, int] = {}
+    groups = (
         (source, copy, json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value)
         for source, copy, value in tokens.group_values(field)
-    ]
-    for epoch in epochs:
-        part_of_sample = np.full(len(tokens), -1)  # -1 if it was dropped, and -2 if it was trained before
-        part_of_sample[epoch.trained_before] = -2
-        for rank, rows in enumerate(ranks):
-            samples, steps = rows.within(epoch)
-            part_of_sample[samples] = steps * shards.dp + rank
-        part_of_group: dict[object, int] = {}
-        for group, part in zip(groups, part_of_sample.tolist(), strict=True):
-            if part_of_group.setdefault(group, part) != part:
-                detail = f"the group {field}={group[-1]!r:.80} is not whole on one rank in one step."
-                failures.add(shards.path, "groups", detail)
-                return
+    )
+    return np.array([firsts.setdefault(group, number) for number, group in enumerate(groups)])

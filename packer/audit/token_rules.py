@@ -1,4 +1,4 @@
-"""`check`'s rules for tokens/. First, how every rule reads a column and records a failure."""
+"""`check`'s rules for tokens/. First, how every rule reads a column and says that it is broken."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -17,6 +17,30 @@ from packer.store.images import IMAGE_SPANS, ImageStore, read_vision, spans_in
 from packer.store.manifest import MANIFEST, verify
 from packer.store.shards import own_column
 from packer.store.tokens import LEFT_OUT, REJECTED, TokensFolder
+
+
+class Broken(Exception):
+    """A rule does not hold. Later rules rely on it, so they are not tried."""
+
+    def __init__(self, file: Path, rule: str, detail: str) -> None:
+        self.failure = {"file": str(file), "rule": rule, "detail": detail}
+
+
+@contextmanager
+def checking(file: Path, rule: str) -> Iterator[None]:
+    """An error of the block breaks the rule."""
+    try:
+        yield
+    except PackerError as error:
+        detail = " ".join(error.args).removeprefix(f"{file}: ").strip()
+        raise Broken(file, rule, detail.replace(f"{file.parent}: holds ", "the output folder holds ")) from None
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise Broken(file, "format", f"does not have the columns and values of its kind ({error!r}).") from None
+
+
+def require(holds: object, detail: str) -> None:
+    if not holds:
+        raise PackerError(detail)
 
 
 class Lists:
@@ -48,33 +72,10 @@ def field_digests(values: list) -> np.ndarray:
     return np.array([xxhash.xxh3_64_intdigest(repr(value).encode()) for value in values], np.uint64)
 
 
-class Failures(list[Json]):
-    def add(self, file: Path | str, rule: str, detail: str) -> None:
-        self.append({"file": str(file), "rule": rule, "detail": detail})
-
-    @contextmanager
-    def watching(self, file: Path, rule: str) -> Iterator[None]:
-        """Record an error of the block as a failure of the rule."""
-        try:
-            yield
-        except PackerError as error:
-            detail = " ".join(error.args).removeprefix(f"{file}: ").strip()
-            self.add(file, rule, detail.replace(f"{file.parent}: holds ", "the output folder holds "))
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-            self.add(file, "format", f"does not have the columns and values of its kind ({error!r}).")
-
-
-def require(holds: object, detail: str) -> None:
-    if not holds:
-        raise PackerError(detail)
-
-
-def check_unlisted_files(folder: Path, manifest: Json, failures: Failures) -> None:
+def check_unlisted_files(folder: Path, manifest: Json) -> None:
     """A glob in a training script would read them."""
-    listed = {file["name"] for file in manifest["files"]}
-    for path in sorted(folder.glob("*.arrow")):
-        if path.name not in listed:
-            failures.add(path, "listed_files", "is not in the manifest. Remove it.")
+    if unlisted := set(folder.glob("*.arrow")) - {folder / file["name"] for file in manifest["files"]}:
+        raise Broken(min(unlisted), "listed_files", "is not in the manifest. Remove it.")
 
 
 class Samples(NamedTuple):
@@ -85,67 +86,60 @@ class Samples(NamedTuple):
     weights: np.ndarray  # the sum of its tokens' weights
     digests: dict[str, np.ndarray]  # by the shard's column
 
-    @classmethod
-    def joined(cls, parts: list["Samples"]) -> "Samples":
-        lengths, trained, weights, digests = zip(*parts, strict=True)
-        by_column = {name: np.concatenate([its[name] for its in digests]) for name in digests[0]}
-        return cls(np.concatenate(lengths), np.concatenate(trained), np.concatenate(weights), by_column)
 
-
-class Recount(NamedTuple):
-    samples: Samples
-    records: int  # all that were read, with those that a build held out
-    rejected: int  # records, less those that a recipe had no room for
-
-
-def check_tokens(tokens: TokensFolder, failures: Failures) -> Recount | None:
-    """None if a rule failed."""
-    check_unlisted_files(tokens.path, tokens.manifest, failures)
-    with failures.watching(tokens.root / "tokenizer", "checksum"):
+def check_tokens(tokens: TokensFolder) -> tuple[Samples, Json]:
+    """Also returns the figures of the records and of the loss, counted anew."""
+    check_unlisted_files(tokens.path, tokens.manifest)
+    with checking(tokens.root / "tokenizer", "checksum"):
         _ = tokens.tokenizer_path
-    with failures.watching(tokens.root / REJECTED, "checksum"):
+    with checking(tokens.root / REJECTED, "checksum"):
         reasons = Counter(entry["reason"] for entry in tokens.rejected())
-        rejected, left_out = reasons.total(), sum(reasons[reason] for reason in LEFT_OUT)
     for index, file in enumerate(tokens.files):
-        with failures.watching(tokens.path / file["name"], "checksum"):
+        with checking(tokens.path / file["name"], "checksum"):
             tokens.verify(index)
     for file in tokens.image_files:
-        with failures.watching(tokens.path / file["name"], "checksum"):
+        with checking(tokens.path / file["name"], "checksum"):
             verify(tokens.path, file)
-    if failures:
-        return None
 
-    counts, by_file = tokens.manifest["counts"], []
-    kept = held_out = 0
+    counts, by_file, records = tokens.manifest["counts"], [], reasons.total()
     images = ImageStore.of(tokens.path, tokens.image_files)
     for index, file in enumerate(tokens.files):
-        with failures.watching(tokens.path / file["name"], "samples"):
+        with checking(path := tokens.path / file["name"], "samples"):
             batch = tokens.batch(index)
             by_file.append(_true_samples(batch, file, tokens))
             if not file.get("copy"):
                 is_one_each = counts["samples"] == counts["kept"]
-                kept += batch.num_rows if is_one_each else int(record_ends(batch, tokens.task).sum())
-        if not failures and IMAGE_SPANS in batch.schema.names:
-            with failures.watching(tokens.path / file["name"], "images"):
+                records += batch.num_rows if is_one_each else int(record_ends(batch, tokens.task).sum())
+        if IMAGE_SPANS in batch.schema.names:
+            with checking(path, "images"):
                 _require_images(batch, images, tokens)
-        if tokens.task in RULES_OF_TASKS and not failures:
-            rule, require_of = RULES_OF_TASKS[tokens.task]
-            with failures.watching(tokens.path / file["name"], rule):
-                require_of(batch)
-    if failures:
-        return None
+        if tokens.task == "dpo":
+            with checking(path, "pairs"):
+                _require_pairs(batch)
+        if tokens.task == "kto":
+            with checking(path, "labels"):
+                labels = batch.column("label")
+                require(labels.type == pa.bool_() and not labels.null_count, "holds a label that is not true or false.")
 
-    with failures.watching(tokens.path / MANIFEST, "records"):
-        detail = f"says {counts['records']:,} records were read, but {kept:,} are kept and {rejected:,} rejected."
-        require(kept + rejected == counts["records"], detail)
+    with checking(tokens.path / MANIFEST, "records"):
+        detail = f"says {counts['records']:,} records were read, but {records:,} are kept or rejected."
+        require(records == counts["records"], detail)
+    _check_copies(tokens, by_file)
     if tokens.manifest.get("part") == "train":
-        with failures.watching(tokens.path / MANIFEST, "sources"):
+        with checking(tokens.path / MANIFEST, "sources"):
             _require_sources(tokens, by_file)
-            held_out = sum(source["held_out"] for source in tokens.manifest["sources"].values())
-    _check_copies(tokens, by_file, failures)
-    if failures:
-        return None
-    return Recount(Samples.joined(by_file), kept + rejected + held_out, rejected - left_out)
+            records += sum(source["held_out"] for source in tokens.manifest["sources"].values())
+
+    lengths, trained, weights, hashes = zip(*by_file, strict=True)
+    by_column = {name: np.concatenate([its[name] for its in hashes]) for name in hashes[0]}
+    samples = Samples(np.concatenate(lengths), np.concatenate(trained), np.concatenate(weights), by_column)
+    rejected = sum(count for reason, count in reasons.items() if reason not in LEFT_OUT)
+    return samples, {
+        "records": records,
+        "rejected": rejected,
+        "rejected_percent": 100 * rejected / records,
+        "trained_percent": 100 * int(samples.trained.sum()) / int(samples.lengths.sum()),
+    }
 
 
 def _true_samples(batch: pa.RecordBatch, file: Json, tokens: TokensFolder) -> Samples:
@@ -216,38 +210,18 @@ def _require_images(batch: pa.RecordBatch, images: ImageStore, tokens: TokensFol
 
 
 def _require_pairs(batch: pa.RecordBatch) -> None:
-    pairs = batch.num_rows // 2
     chosen = batch.column("chosen").to_pylist()
-    require(chosen == [True, False] * pairs, "does not hold a chosen and then a rejected sample in turn.")
+    require(chosen == [True, False] * (len(chosen) // 2), "does not hold a chosen and then a rejected sample in turn.")
     ids, spans = Lists(batch.column("input_ids")), Lists(batch.column("no_loss_spans"))
     places = [record_at(**row) for row in batch.select(["source", "line"]).to_pylist()]
     for first in range(0, batch.num_rows, 2):
         second, pair = first + 1, f"the pair from {places[first]}"
         require(places[first] == places[second], f"{pair} has its rejected sample from {places[second]}.")
-        prompts = [ids[line][: _prompt_length(spans[line])] for line in (first, second)]
-        require(len(prompts[0]) and len(prompts[1]), f"{pair} has loss from its first token on, and so no prompt.")
-        require(
-            np.array_equal(prompts[0], prompts[1]),
-            f"the samples of {pair} differ in their prompt or in where loss starts.",
-        )
+        have_prompts = all(len(spans[line]) and spans[line][0, 0] == 0 for line in (first, second))
+        require(have_prompts, f"{pair} has loss from its first token on, and so no prompt.")
+        are_alike = np.array_equal(ids[first][: spans[first][0, 1]], ids[second][: spans[second][0, 1]])
+        require(are_alike, f"the samples of {pair} differ in their prompt or in where loss starts.")
         require(not np.array_equal(ids[first], ids[second]), f"the samples of {pair} are equal.")
-
-
-def _prompt_length(no_loss_spans: np.ndarray) -> int:
-    length = 0
-    for start, end in no_loss_spans.tolist():
-        if start > length:
-            break
-        length = end
-    return length
-
-
-def _require_labels(batch: pa.RecordBatch) -> None:
-    labels = batch.column("label")
-    require(labels.type == pa.bool_() and not labels.null_count, "holds a label that is not true or false.")
-
-
-RULES_OF_TASKS = {"dpo": ("pairs", _require_pairs), "kto": ("labels", _require_labels)}
 
 
 def _require_sources(tokens: TokensFolder, by_file: list[Samples]) -> None:
@@ -258,14 +232,14 @@ def _require_sources(tokens: TokensFolder, by_file: list[Samples]) -> None:
         require(found == (stated["samples"], stated["trained_tokens"]), detail)
 
 
-def _check_copies(tokens: TokensFolder, by_file: list[Samples], failures: Failures) -> None:
+def _check_copies(tokens: TokensFolder, by_file: list[Samples]) -> None:
     """A copy is not counted among the records, so it must hold nothing that the copy before it lacks."""
     repeated = {file.get("source") for file in tokens.files if file.get("copy")}
     unused: dict[tuple[str, int], Counter] = defaultdict(Counter)
     for index, (file, its) in enumerate(zip(tokens.files, by_file, strict=True)):
         if file.get("source") not in repeated:
             continue
-        with failures.watching(tokens.path / file["name"], "copies"):
+        with checking(tokens.path / file["name"], "copies"):
             source, copy, lines = file["source"], file["copy"], np.from_dlpack(tokens.batch(index).column("line"))
             samples = Counter((its.digests["input_ids"] + its.digests["labels"] + lines.astype(np.uint64)).tolist())
             unused[source, copy].update(samples)

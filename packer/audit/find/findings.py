@@ -7,6 +7,7 @@ those of a folder, and compares them.
 from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ PRETOKENIZED = (
 NOT_SOUGHT = (
     "An earlier release of packer wrote this folder and did not look for it. Tokenize the data again to check it."
 )
-NOT_ASKED = "It is slow to find, so pass `--near-duplicates` to `stats` or `report` if you want it."
+NOT_ASKED = "It is slow to find, so it takes `--near-duplicates`, or for `check` the gate `--fail-on near_duplicate`."
 
 
 class Audit:
@@ -197,18 +198,16 @@ def _warnings_in(spans: Spans) -> np.ndarray:
     """A sample has a warning if tokenize stored it, or if the warning's own test finds it."""
     batch, answers = spans.batch, _answers_in(spans)
     sizes = sizes_of(batch.column("input_ids")).astype(np.int64), trained_counts(batch)
-    stored, found = view(batch.column("notes")), {}
+    stored, texts, found = view(batch.column("notes")), spans.texts(answers["all"]), {}
     for name in OF_ONE_SAMPLE:
         entry = WARNINGS[name]
         found[name] = stored & Warn.__members__.get(name, 0) != 0
         if entry.in_sample:
             found[name] |= entry.in_sample(*sizes)
         if entry.in_answer:
-            tested = answers[entry.among] & (np.diff(spans.edges) >= entry.shortest)
-            if entry.marks:
-                tested &= spans.may_hold(entry.marks)
-            fails = np.fromiter(map(entry.in_answer, spans.texts(tested)), bool)
-            found[name][spans.samples[tested][fails]] = True
+            is_tested = answers[entry.among][answers["all"]]
+            fails = np.fromiter(map(entry.in_answer, compress(texts, is_tested.tolist())), bool)
+            found[name][spans.samples[answers[entry.among]][fails]] = True
     found["repetition"] &= ~found["unknown_ids"]  # such ids are all spelled alike
     return np.stack(list(found.values()), axis=1)
 

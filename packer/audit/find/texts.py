@@ -27,6 +27,7 @@ from packer.store.tokens import batch_labels
 from packer.warning_table import CLOSE_THOUGHT, OPEN_THOUGHT, TAG
 
 TOKENS_AT_ONCE = 300_000  # so that the arrays stay in the processor's cache; 100,000 take a quarter longer
+IS_ANSWER = np.isin(np.arange(len(Role)), ANSWER_ROLES)  # by role
 SPECIAL = b"\f"  # how a special token is spelled: as white space that texts hardly use
 _THOUGHT_TOKEN = re.compile(r"[<\[](/?)[^\s<>\[\]/]*(?:think|thought|reason)[^\s<>\[\]/]*[>\]]", re.IGNORECASE)
 
@@ -60,35 +61,26 @@ class Spans(NamedTuple):
         text, bounds = self.text, zip(self.edges[:-1][which].tolist(), self.edges[1:][which].tolist(), strict=True)
         return [text[start:end] for start, end in bounds]
 
-    def may_hold(self, marks: tuple[bytes, ...]) -> np.ndarray:
-        """False for a span that holds none of these. One search of the whole text is far faster than one of each."""
-        found = np.zeros(len(self.roles), bool)
-        for mark in marks:
-            # Both ends count, since a match across two spans may hide one that starts within it.
-            places = np.array([match.span() for match in re.finditer(re.escape(mark), self.text)], np.int64)
-            found[np.searchsorted(self.edges, places.reshape(-1, 2) - [0, 1], "right") - 1] = True
-        return found
-
 
 def spans_in(batch: pa.RecordBatch, vocabulary: Vocabulary, questions: bool = True) -> Iterator[Spans]:
     """A few samples at a time. Pass the same `vocabulary` object each time: a table is built for each new one.
 
     Without `questions`, the user's texts are empty.
     """
-    to_spell = [Role.assistant, Role.unknown, Role.user] if questions else [Role.assistant, Role.unknown]
-    part_of_each = offsets_of(sizes_of(batch.column("input_ids")))[:-1] // TOKENS_AT_ONCE
+    at_once = TOKENS_AT_ONCE if questions else 4 * TOKENS_AT_ONCE  # the search for warnings makes no large arrays
+    part_of_each = offsets_of(sizes_of(batch.column("input_ids")))[:-1] // at_once
     firsts = np.flatnonzero(np.diff(part_of_each, prepend=-1)).tolist()
     for start, end in pairwise([*firsts, batch.num_rows]):
-        yield _spans_of(batch.slice(start, end - start), vocabulary, to_spell)
+        yield _spans_of(batch.slice(start, end - start), vocabulary, questions)
 
 
-def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary, to_spell: list[Role]) -> Spans:
+def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary, questions: bool) -> Spans:
     """A sample with no roles is cut where its loss starts and stops, which tells its prompts from its answers."""
     sample_starts = offsets_of(sizes_of(batch.column("input_ids")))
     role_ends = flat(batch.column("role_ends")) + sample_starts[:-1].repeat(sizes_of(batch.column("roles")))
     stored_roles = flat(batch.column("roles"))
     # An answer is one span here, since a thought may be left open and a loop may run on into the reply.
-    is_answer = np.isin(stored_roles, ANSWER_ROLES)
+    is_answer = IS_ANSWER[stored_roles]
     goes_on = is_answer & np.append(is_answer[1:], False)
     goes_on[sizes_of(batch.column("roles")).cumsum() - 1] = False
     role_ends, stored_roles = role_ends[~goes_on], np.where(is_answer, Role.assistant, stored_roles)[~goes_on]
@@ -105,7 +97,7 @@ def _spans_of(batch: pa.RecordBatch, vocabulary: Vocabulary, to_spell: list[Role
     starts = np.append(0, ends[:-1])
     trained = np.logical_or.reduceat(has_loss, starts)
 
-    is_spelled = np.isin(roles, to_spell)
+    is_spelled = (roles == Role.assistant) | (roles == Role.unknown) | (questions & (roles == Role.user))
     ids = flat(batch.column("input_ids"))[is_spelled.repeat(ends - starts)]
     text, byte_at = spelled_end_to_end(_pieces(vocabulary), ids)
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packer.arrays import offsets_of
-from packer.audit.find.texts import Spans, words_of
+from packer.audit.find.texts import words_of
 from packer.mix import contamination
 from packer.mix.contamination import TestQuestions
 from tests.audit.find.support import grams, holds, own_grams, words
@@ -94,9 +93,3 @@ def test_questions_that_differ_only_in_symbols_are_compared_as_one(compared):
 def test_a_templated_question_is_found_without_its_instruction():
     asked = [f"What is the remainder when {1000 + number} is divided by {number % 7}?" for number in range(40)]
     assert held([f"{INSTRUCTION} {text}" for text in asked[:20]], asked) == [*range(20), *[-1] * 20]
-
-
-@given(st.lists(st.text("`a", max_size=5), max_size=6))
-def test_no_span_that_holds_a_mark_is_spared_its_test(texts):
-    spans = Spans(None, None, "".join(texts).encode(), offsets_of(list(map(len, texts))), None, texts, None)
-    assert all(may for may, text in zip(spans.may_hold((b"```",)), texts, strict=True) if "```" in text)
