@@ -170,6 +170,7 @@ class Outline:
     turn_ends: np.ndarray  # the last span of each answered turn
     warnings: np.ndarray  # a line for each: a span, and the warning about it
     answer_ends: dict[int, int] = field(default_factory=dict)  # the last span of each assistant message
+    turns: Sequence[list[int]] = ()  # the assistant messages of each turn that has any
     part_weights: Sequence[tuple[int, float]] = ()  # each span that holds `weighted_text`, and its weight
     lost_reasoning: Sequence[int] = ()  # the answers whose reasoning the template dropped, in order
     empty_thoughts: Sequence[int] = ()  # the answers whose empty thought is markup

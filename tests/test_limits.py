@@ -13,7 +13,7 @@ from packer import PackerError
 from packer.encode.reference import Reference
 from packer.json_text import MAX_DEPTH, MAX_RECORD_BYTES
 from packer.render import sandbox
-from packer.render.chat import Drafter
+from packer.render.quick import QuickTemplate
 from tests.real_tokenizers import TEMPLATES
 from tests.support import (
     TOOLS_TEMPLATE,
@@ -157,8 +157,8 @@ def test_the_messages_rendered_grow_as_the_conversation_does(name, tmp_path, mon
 
 
 def test_cutting_an_agent_run_takes_few_renderings(tmp_path, monkeypatch):
-    draft, counts = Drafter.draft, []
-    monkeypatch.setattr(Drafter, "draft", lambda *given: counts.append(1) or draft(*given))
+    draft, counts = QuickTemplate.draft, []
+    monkeypatch.setattr(QuickTemplate, "draft", lambda *given: counts.append(1) or draft(*given))
     steps = [m for n in range(200) for m in (call("f", n=n) | {"reasoning_content": "think " * 50}, result("ok"))]
     record = chat(user("Go"), *steps, user("More"), assistant("A"))
     summary, _ = tokenized(tmp_path, [record], chat_template=TEMPLATES / "qwen3.jinja", max_length=5000)

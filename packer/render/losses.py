@@ -3,15 +3,20 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from packer.errors import InvalidRecord
-from packer.model import Json
+from packer.model import Conversation, Json
 from packer.render.answers import Answer
 from packer.render.marks import NAME, NO_MESSAGE, REASONING, SPELLED, TEXT, Origin, Rendering, escaped
+from packer.tags import mentions
 
 ANOTHER = "Name another template with --chat-template FILE"
+UNTAGGED = "@8474^"  # in place of a tag's `<`
+
+Mentions = dict[int, list[re.Match[str]]]  # by message
 
 
 def way_out(part: str) -> str:
@@ -81,6 +86,34 @@ def require_arguments(rendering: Rendering, answers: list[Answer]) -> None:
         if not holds_all(text, arguments):
             what = f"drops arguments of a tool call of messages[{index}]"
             raise not_rendered(rendering.dialect.sandbox.name, what, way_out("tools"))
+
+
+def mentions_in(conversation: Conversation) -> Mentions:
+    """Tags of a thought that are only text, as in code. One character is found many times faster than two."""
+    mentioned = {}
+    for index, message in enumerate(conversation.messages):
+        text = message["content"] if message["role"] == "assistant" else None
+        if text and "<" in text and "</" in text and (tags := mentions(text)):
+            mentioned[index] = tags
+    return mentioned
+
+
+def require_mentions_kept(
+    conversation: Conversation, mentioned: Mentions, render: Callable[[Conversation], str], template: str
+) -> None:
+    """The template leaves the mentions alone if it writes the same text when they are no tags."""
+    messages = conversation.messages.copy()
+    for index, tags in mentioned.items():
+        characters = list(messages[index]["content"])
+        for tag in tags:
+            characters[tag.start()] = UNTAGGED
+        messages[index] = {**messages[index], "content": "".join(characters)}
+    untagged = render(replace(conversation, messages=messages))
+    if untagged.replace(UNTAGGED, "<") != render(conversation).replace(UNTAGGED, "<"):
+        names = dict.fromkeys(tag[0] for tags in mentioned.values() for tag in tags)
+        places = " or ".join(f"messages[{index}]" for index in list(mentioned)[:3])
+        what = f"acts on the {' and '.join(names)} in {places}, which is text there and no thought"
+        raise not_rendered(template, what, "Reword the text so that it holds no such tag")
 
 
 def names_all(tools: list[Json], text: str) -> bool:

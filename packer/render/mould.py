@@ -1,104 +1,118 @@
 """The draft of a plain chat with no rendering: its texts are put between the gaps that its roles always have.
 
-That holds if the template does not look at the texts, which watcher.py finds out. White space at a text's ends can
-then change only the gap beside it, so each gap is remembered for each white space that was met there.
+That holds if the template does not look at the texts, which watcher.py finds out. All that it can then do to a text
+is to strip each end, of all white space or of its newlines. Probes show which, and in what span the rest lies.
 """
 
-from itertools import accumulate, compress, count, pairwise
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate, compress, count, pairwise, product
 from operator import is_not, itemgetter
 from typing import NamedTuple
 
 from packer.model import Draft
-from packer.render.places import Plain
-from packer.render.replay import facts_of
+from packer.render.replay import are_same, text_of
 from packer.render.spellings import Cutter
+from packer.render.watcher import MARK
 
-MOST_SPACE = 16  # characters beside a gap that is remembered
-MOST_RAGGED = 512  # such gaps in a mould
+STRIPS = (None, "\n", "")
+# The first tells the three apart. Each may also be how a generation prompt ends, which would move an answer's start.
+SPACES = ("\n\n\n\u2003", "  \n", "\t")
 
-Spaces = tuple[int, str, str]  # the number of a gap, the white space that ends the text before, and that of the next
+
+class Ends(NamedTuple):
+    """What becomes of the white space before a text and after it."""
+
+    left_strip: str | None
+    left_span: int
+    right_strip: str | None
+    right_span: int
 
 
-class Gap(NamedTuple):
-    closing: str  # its part that ends a piece
-    opening: str
-    sizes: dict[int, int]  # how much of it lies in each span
+def stand_ins(count: int) -> list[str]:
+    """No way to escape a text leaves this ending as it is."""
+    return [f'{MARK}{number}"\ue000' for number in range(count)]
 
 
 class Mould:
-    """For conversations with the same roles, made from the draft of one that has no white space at its texts' ends."""
+    """For conversations with the same roles. `tidy` is the draft of one whose contents are these `texts`."""
 
-    def __init__(self, draft: Draft, texts: list[str], gaps: list[str], cutter: Cutter) -> None:
-        self._outline, self._cutter = draft.outline, cutter
-        self._tidy, self._text_spans = self._measured(draft, texts, gaps)
-        self._ragged: dict[Spaces, Gap] = {}  # with their sizes less those of the tidy ones
-        self._sizes = list(draft.sizes)
+    def __init__(
+        self, tidy: Draft, texts: list[str], draft_of: Callable[[list[str]], Draft | None], cutter: Cutter
+    ) -> None:
+        self._outline, self._texts, self._draft_of = tidy.outline, texts, draft_of
+        self._gaps, starts = _gaps_in(tidy, texts)
+        ends = list(accumulate(tidy.sizes))
+        self._text_spans = [bisect_right(ends, start) for start in starts]
+        self._sizes = list(tidy.sizes)
         for span, text in zip(self._text_spans, texts, strict=True):
             self._sizes[span] -= len(text)
-        # Each gap is two parts, and a text follows it.
-        self._parts = [part for gap in self._tidy for part in (gap.closing, gap.opening, "")]
-        cuts = [3 * number + 1 for number, gap in enumerate(self._tidy) if gap.opening]
-        self._pieces_of = itemgetter(*(slice(*ends) for ends in pairwise([0, *cuts, None])), slice(0))
+        # Each gap is two parts, between which a piece may end, and a text follows it.
+        cuts = [None, *map(cutter.first_cut, self._gaps[1:])]
+        self._parts = [part for gap, cut in zip(self._gaps, cuts, strict=True) for part in _halves(gap, cut)]
+        firsts = [3 * number + 1 for number, cut in enumerate(cuts) if cut is not None]
+        self._pieces_of = itemgetter(*(slice(*ends) for ends in pairwise([0, *firsts, None])), slice(0))
 
-    def draft(self, plain: Plain) -> Draft | None:
-        """None if some white space is new."""
+    def draft(self, contents: list[str], texts: list[str]) -> Draft | None:
+        """`texts` are the contents, stripped."""
+        # `strip` gives the same object if it strips nothing.
+        ragged = list(compress(count(), map(is_not, contents, texts)))
+        if ragged and not self._ends:
+            return None
+        return self._filled(contents, texts, ragged, self._ends if ragged else [])
+
+    def _filled(self, contents: list[str], texts: list[str], ragged: list[int], ends: list[Ends]) -> Draft:
         parts, sizes = self._parts.copy(), self._sizes.copy()
-        parts[2:-1:3] = plain.texts
-        for span, text in zip(self._text_spans, plain.texts, strict=True):
+        parts[2:-1:3] = texts
+        for span, text in zip(self._text_spans, texts, strict=True):
             sizes[span] += len(text)
-        for spaces in _spaces_in(plain):
-            if (gap := self._ragged.get(spaces)) is None:
-                return None
-            place = 3 * spaces[0]
-            parts[place], parts[place + 1], more = gap
-            for span, size in more.items():
-                sizes[span] += size
+        for index in ragged:
+            left_strip, left_span, right_strip, right_span = ends[index]
+            shown = parts[3 * index + 2] = contents[index].lstrip(left_strip).rstrip(right_strip)
+            before = shown.index(texts[index][0])
+            sizes[left_span] += before
+            sizes[right_span] += len(shown) - before - len(texts[index])
         return Draft(list(map("".join, self._pieces_of(parts)[:-1])), self._outline, sizes)
 
-    def learn(self, plain: Plain, gaps: list[str], draft: Draft) -> None:
-        if draft.outline is not self._outline and facts_of(draft.outline) != facts_of(self._outline):
-            return
-        if len(self._ragged) > MOST_RAGGED:
-            self._ragged.clear()
-        measured, text_spans = self._measured(draft, plain.texts, gaps)
-        for spaces in _spaces_in(plain):
-            number, before, after = spaces
-            gap, tidy = measured[number], self._tidy[number]
-            is_alike = text_spans == self._text_spans and bool(gap.opening) == bool(tidy.opening)
-            if is_alike and len(before + after) <= MOST_SPACE:
-                more = {span: gap.sizes.get(span, 0) - tidy.sizes.get(span, 0) for span in gap.sizes | tidy.sizes}
-                self._ragged[spaces] = gap._replace(sizes={span: size for span, size in more.items() if size})
+    @cached_property
+    def _ends(self) -> list[Ends]:
+        """For each text. Empty unless they give the true draft of every probe."""
+        texts = self._texts
+        ends: list[Ends] = []
+        for space in SPACES:
+            contents = [space + text + space[::-1] for text in texts]
+            if not (probe := self._draft_of(contents)):
+                return []
+            ends = ends or self._ends_in(probe, space)
+            if not (ends and are_same(self._filled(contents, texts, list(range(len(texts))), ends), probe)):
+                return []
+        return ends
 
-    def _measured(self, draft: Draft, texts: list[str], gaps: list[str]) -> tuple[list[Gap], list[int]]:
-        """The gaps, and the span of each text."""
-        ends = list(accumulate(draft.sizes))
-        appended = "".join(map(str, draft.pieces))[sum(map(len, texts + gaps)) :]
-        measured, text_spans, position, span = [], [], 0, 0
-        for number, gap in enumerate([*gaps[:-1], gaps[-1] + appended]):
-            sizes, gap_end = {}, position + len(gap)
-            while span < len(ends):
-                sizes[span] = min(ends[span], gap_end) - position
-                position += sizes[span]
-                if ends[span] > gap_end:
-                    break
-                span += 1
-            cut = self._cutter.first_cut(gap) if number else None
-            measured.append(Gap(gap, "", sizes) if cut is None else Gap(gap[:cut], gap[cut:], sizes))
-            if number < len(texts):
-                text_spans.append(span)
-                position += len(texts[number])
-        return measured, text_spans
+    def _ends_in(self, probe: Draft, space: str) -> list[Ends]:
+        gaps, starts = _gaps_in(probe, self._texts)
+        strips = []  # at each gap: of the text before it, and of the one after it
+        for number, (gap, tidy) in enumerate(zip(gaps, self._gaps, strict=True)):
+            after, before = space[::-1] * (number > 0), space * (number < len(starts))
+            found = [it for it in product(STRIPS, STRIPS) if after.rstrip(it[0]) + tidy + before.lstrip(it[1]) == gap]
+            if not found:
+                return []
+            strips.append(found[0])
+        span_ends = list(accumulate(probe.sizes))[:-1]
+        ends = []
+        for start, text, (left, right) in zip(starts, self._texts, pairwise(strips), strict=True):
+            left_span, right_span = bisect_right(span_ends, start - 1), bisect_right(span_ends, start + len(text))
+            ends.append(Ends(left[1], left_span, right[0], right_span))
+        return ends
 
 
-def _spaces_in(plain: Plain) -> list[Spaces]:
-    """For each gap that has any beside it."""
-    contents, texts = plain.contents, plain.texts
-    found: list[Spaces] = []
-    for index in compress(count(), map(is_not, contents, texts)):  # `strip` gives the same object if it strips nothing
-        content, text = contents[index], texts[index]
-        if start := content.index(text[0]):
-            before = found.pop()[1] if found and found[-1][0] == index else ""
-            found.append((index, before, content[:start]))
-        if after := content[start + len(text) :]:
-            found.append((index + 1, after, ""))
-    return found
+def _gaps_in(draft: Draft, texts: list[str]) -> tuple[list[str], list[int]]:
+    """The gaps around the texts, and where each text starts."""
+    whole = text_of(draft)
+    starts = list(map(whole.index, texts))
+    ends = [start + len(text) for start, text in zip(starts, texts, strict=True)]
+    return [whole[end:start] for end, start in zip([0, *ends], [*starts, None], strict=True)], starts
+
+
+def _halves(gap: str, cut: int | None) -> tuple[str, str, str]:
+    return (gap, "", "") if cut is None else (gap[:cut], gap[cut:], "")

@@ -72,12 +72,11 @@ class Searcher:
         self._end_of_calls = template.markup.after_call.pattern
         self._escapes_results = template.dialect.escapes_results
 
-    def places(self, conversation: Conversation, rendering: str) -> Places | None:
+    def places(self, conversation: Conversation, rendering: str, plain: Plain | None) -> Places | None:
         """None if a text is missing, or if the record holds what only the full path handles."""
         if conversation.weighted_text or conversation.documents or conversation.images:
             return None
         arguments: list = []
-        plain = self.plain(conversation)
         if plain and not plain.has_empty_system:
             wanted: tuple[list[Kind], list[str]] | None = _plain_kinds(plain.roles), plain.texts
         else:
@@ -89,10 +88,14 @@ class Searcher:
             # A short result, such as `1`, may also stand in the arguments before it.
             stop = follows_calls and self._end_of_calls.search(rendering, position)
             start = stop.end() if stop else position
-            if kind.may_be_dropped:
-                if (start := rendering.find(text, start, start + LONGEST_HEADER + len(text))) < 0:
-                    continue
-            elif (start := rendering.find(text, start)) < 0:
+            limit = start + LONGEST_HEADER + len(text) if kind.may_be_dropped else None
+            # To prepare the search for a long text takes longer than the search, so its start is tried first.
+            start = rendering.find(text[:16], start, limit)
+            if start >= 0 and not rendering.startswith(text, start, limit):
+                start = rendering.find(text, start, limit)
+            if start < 0 and kind.may_be_dropped:
+                continue
+            if start < 0:
                 return None
             kinds.append(kind)
             texts.append(text)

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from packer.model import Conversation, Draft, Json, Outline, Role
 from packer.render.losses import holds_all, names_all
 from packer.render.places import Kind, Places, messages_of
-from packer.render.spans import turn_ends_of
-from packer.render.spellings import Cutter, any_of
+from packer.render.spans import outline_of
+from packer.render.spellings import any_of
 from packer.render.template import Stretch, Template
 from packer.tags import ALL_TAGS
 from packer.warning_table import Warn
@@ -47,8 +47,8 @@ class Joint(NamedTuple):
 
 
 class Replay:
-    def __init__(self, template: Template, cutter: Cutter) -> None:
-        self._template, self._cutter = template, cutter
+    def __init__(self, template: Template) -> None:
+        self._template, self._cutter = template, template.cutter
         markup = template.markup
         markers = {*template.spellings, *template.tags, *ALL_TAGS, *markup.tag.findall(template.sandbox.source)}
         self._around_markers = any_of({*markers, markup.role_header, markup.header, markup.no_thinking}, captures=True)
@@ -139,8 +139,7 @@ class Replay:
                 answer_ends[message + owner] = first + span
                 lost_reasoning += [message + owner] * has_lost_reasoning
                 empty_thoughts += [message + owner] * has_empty_thought
-        outline = Outline.of(spans, turn_ends_of(messages, answer_ends), warnings)
-        outline.answer_ends = answer_ends
+        outline = outline_of(messages, spans, answer_ends, warnings)
         outline.lost_reasoning, outline.empty_thoughts = lost_reasoning, empty_thoughts
         if self._kept_spans > MOST_KEPT_SPANS:
             self._outlines, self._kept_spans = {}, 0
@@ -198,8 +197,17 @@ class Replay:
         return self._states.setdefault(memory, len(self._states))
 
 
-def facts_of(outline: Outline) -> tuple:
-    """To compare outlines by."""
+def are_same(one: Draft, other: Draft) -> bool:
+    """In their text, and in all that their masks are made from."""
+    has_same_text = text_of(one) == text_of(other) and list(one.sizes) == list(other.sizes)
+    return has_same_text and _facts_of(one.outline) == _facts_of(other.outline)
+
+
+def text_of(draft: Draft) -> str:
+    return "".join(map(str, draft.pieces))
+
+
+def _facts_of(outline: Outline) -> tuple:
     spans = (outline.roles.tolist(), outline.messages.tolist(), outline.turn_ends.tolist(), outline.answer_ends)
     return spans, sorted(outline.warnings.tolist()), outline.lost_reasoning, outline.empty_thoughts, len(outline.faults)
 

@@ -13,10 +13,9 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from packer.model import BETWEEN, PREAMBLE, Json, Outline, Role
-from packer.render.answers import Answer
+from packer.render.answers import Answer, Markup
 from packer.render.losses import names_all
 from packer.render.marks import NAME, REASONING, SPELLED, Rendering
-from packer.render.markup import Markup
 from packer.render.syntax import END_OF_THOUGHT
 from packer.tags import CALL_TAGS, answers_by_turn, is_result, thought_end
 from packer.warning_table import Warn
@@ -60,8 +59,8 @@ class Outliner:
 
         ends = list(accumulate(self._sizes))
         by_span = [(min(bisect_right(ends, position), len(ends) - 1), warning) for position, warning in warnings]
-        outline = Outline.of(self._spans, turn_ends_of(self._rendering.conversation.messages, answer_ends), by_span)
-        outline.answer_ends, outline.part_weights = answer_ends, self._part_weights
+        outline = outline_of(self._rendering.conversation.messages, self._spans, answer_ends, by_span)
+        outline.part_weights = self._part_weights
         return outline, self._sizes
 
     def _add(self, end: int, role: Role, message: int) -> None:
@@ -164,8 +163,13 @@ class Outliner:
         return start if start >= 0 and rendering.text.find(closing, start, answer.end) >= 0 else answer.end
 
 
-def turn_ends_of(messages: list[Json], answer_ends: dict[int, int]) -> list[int]:
-    return list(accumulate((answer_ends[turn[-1]] for turn in answers_by_turn(messages)), max))
+def outline_of(
+    messages: list[Json], spans: list[tuple[Role, int]], answer_ends: dict[int, int], warnings: list[tuple[int, Warn]]
+) -> Outline:
+    turns = answers_by_turn(messages)
+    outline = Outline.of(spans, list(accumulate((answer_ends[turn[-1]] for turn in turns), max)), warnings)
+    outline.answer_ends, outline.turns = answer_ends, turns
+    return outline
 
 
 class Copy(NamedTuple):

@@ -1,12 +1,11 @@
-"""One chat template, and the full path from a conversation to its draft.
+"""One chat template, and the full path from a conversation to its draft. `Template.draft` takes these steps:
 
-    render     Jinja gives the true text
-    marks      a second rendering shows where each message's text went
-    losses     what the template dropped is an error, or is counted
-    answers    the generation prompts and stop markers show what the model has to write
-    spans      each run of text gets its message and its role
+    true_text   Jinja renders the conversation
+    _anchored   a second rendering, with marks, shows where each message's text went (marks.py)
+    Answers     the generation prompts and stop markers show what the model has to write (answers.py)
+    Outliner    each run of text gets its message and its role (spans.py)
 
-Nothing here remembers another record.
+On the way, what the template dropped is an error, or is counted (losses.py). Nothing here remembers another record.
 """
 
 import re
@@ -19,32 +18,29 @@ from typing import Any, NamedTuple
 
 from packer.errors import InvalidRecord, PackerError
 from packer.model import Conversation, Draft, Json, TokenizerFacts
-from packer.render.answers import Answer, Answers, Uncertain
+from packer.options import SpecialText
+from packer.render.answers import TAG, Answer, Answers, Markup, Uncertain
 from packer.render.dialect import ANSWER, CALL, QUESTION, RESULT, learn_dialect
 from packer.render.losses import (
     ANOTHER,
     faults_of,
+    mentions_in,
     not_rendered,
     require_arguments,
+    require_mentions_kept,
     require_whole,
     way_out,
 )
 from packer.render.marks import NAME, REASONING, SPELLED, Anchor, Marked, Rendering, Way, up_to, ways_to_mark
-from packer.render.markup import TAG, Markup
 from packer.render.prompt import prompt_inputs
 from packer.render.sandbox import Steps, TemplateRefused, compiled
 from packer.render.spans import Outliner
 from packer.render.spellings import Cutter, any_of
-from packer.render.syntax import (
-    END_OF_THOUGHT,
-    THOUGHT,
-    closing_tag,
-    names_read,
-    tags_acted_on,
-)
+from packer.render.syntax import END_OF_THOUGHT, THOUGHT, closing_tag, names_read, tags_acted_on
 from packer.warning_table import Warn
 
 PROBES = ([QUESTION, CALL, RESULT, ANSWER, QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION, ANSWER])
+MANY_MESSAGES = 64
 
 
 class Stretch(NamedTuple):
@@ -62,8 +58,17 @@ class Finding(NamedTuple):
 
 
 class Template:
-    def __init__(self, source: str, name: str, variables: Json, date: str | None, facts: TokenizerFacts) -> None:
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        variables: Json,
+        date: str | None,
+        facts: TokenizerFacts,
+        special_text: SpecialText,
+    ) -> None:
         self.name = name
+        self.cutter = Cutter(facts, spelled_is_text=special_text == "text")
         self.sandbox = compiled(source, name)
         tree = self.sandbox.parse(source)
         self.names_read = names_read(tree)
@@ -87,26 +92,17 @@ class Template:
         self.endings = tuple(marker for marker in closings if marker in self.added or re.fullmatch(TAG, marker))
         self.last_characters = {*string.whitespace, *(ending[-1] for ending in self.endings)}  # quicker to look for
 
-    def is_switch(self, name: str, value: Any) -> bool:
-        """Whether a record's variable is of a kind that changes what is learnt here."""
-        return isinstance(value, bool | None) or name in self.prompt.names or name.endswith("_token")
-
-    def keeps_markup_with(self, variables: Json) -> bool:
-        """Whether these variables change nothing after the first question."""
-        probe, expected = self._probe
-        try:
-            text = self.dialect.render(replace(probe, variables=variables), Steps())
-        except TemplateRefused:
-            return False
-        return bool(expected) and text.endswith(expected)
-
-    @cached_property
-    def _probe(self) -> tuple[Conversation, str]:
-        messages = next(filter(self.dialect.probe, PROBES), [])
-        after_question = self.dialect.probe(messages).partition(QUESTION["content"])[2]
-        return self.adapt(Conversation(messages)), after_question
+    def draft(self, conversation: Conversation, may_be_rough: bool = False) -> Draft:
+        """A rough draft only tells the length, and saves work on a long conversation or one that mentions a tag."""
+        mentioned = mentions_in(conversation)
+        if mentioned and not may_be_rough:
+            require_mentions_kept(conversation, mentioned, self.render, self.name)
+        rough = may_be_rough and (bool(mentioned) or self.has_slow_prompts(conversation))
+        adapted, steps = self.adapt(conversation), Steps()
+        return self.examine(adapted, self.true_text(adapted, steps), steps, rough).draft
 
     def adapt(self, conversation: Conversation) -> Conversation:
+        """Calls and tools get the form that this template takes. Most conversations pass unchanged."""
         messages, tools = self.dialect.adapt(conversation.messages), conversation.tools
         if tools and self.dialect.wraps_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
@@ -114,21 +110,17 @@ class Template:
             return conversation
         return replace(conversation, messages=messages, tools=tools)
 
-    def render(self, conversation: Conversation) -> str:
-        """The text of `apply_chat_template`."""
-        return self.true_text(self.adapt(conversation), Steps())
-
-    def prompt_for(self, conversation: Conversation, answer: int) -> str:
-        """Or nothing, if the template refuses to end there."""
+    def true_text(self, conversation: Conversation, steps: Steps) -> str:
+        """What Jinja makes of an adapted conversation. `steps` counts its work."""
         try:
-            return self.dialect.render(up_to(conversation, answer), Steps(), prompt=True)
-        except TemplateRefused:
-            return ""
+            return self.dialect.render(conversation, steps)
+        except TemplateRefused as error:
+            has_tools = conversation.tools or any("tool_calls" in message for message in conversation.messages)
+            advice = way_out("tools") if has_tools else ANOTHER
+            raise not_rendered(self.name, f"refuses the record ({error})", advice) from None
 
-    def draft(
-        self, conversation: Conversation, text: str, steps: Steps, cutter: Cutter, rough: bool = False
-    ) -> Finding:
-        """The conversation has been through `adapt`, and `text` is its `true_text`."""
+    def examine(self, conversation: Conversation, text: str, steps: Steps, rough: bool = False) -> Finding:
+        """Of an adapted conversation and its true text."""
         rendering = self._anchored(conversation, text, steps)
         lost_reasoning = require_whole(rendering, self.any_tag)
         if conversation.documents and "documents" not in self.names_read:
@@ -151,7 +143,7 @@ class Template:
         changed = rendering.changed()
         warnings = [(anchor.start, Warn.text_changed) for anchor in changed]
         for start, end in written:
-            warnings += [(start, Warn.special_text)] * len(cutter.special.findall(text, start, end))
+            warnings += [(start, Warn.special_text)] * len(self.cutter.special.findall(text, start, end))
         if answers.appended:
             warnings.append((len(text) - 1, Warn.stop_token_added))
         last_of_each_message = {answer.run.message: answer for answer in answers.found}
@@ -161,7 +153,7 @@ class Template:
         outline, sizes = Outliner(rendering, self.markup).outline(answers.found, warnings, len(text))
         outline.lost_reasoning, outline.empty_thoughts = sorted(lost_reasoning), answers.empty_thoughts
         outline.faults, outline.is_rough = list(faults_of(rendering)), rough
-        draft = Draft(cutter.pieces(text, written), outline, sizes)
+        draft = Draft(self.cutter.pieces(text, written), outline, sizes)
 
         origins = [rendering.origin(number) for number in range(len(written))]
         has_odd_text = bool(changed) or any(origin.kind == SPELLED for origin in origins)
@@ -172,14 +164,6 @@ class Template:
 
     def _starts_with_word(self, text: str) -> bool:
         return bool(text[:1].strip()) and not (self.any_tag.match(text) or self._any_spelling.match(text))
-
-    def true_text(self, conversation: Conversation, steps: Steps) -> str:
-        try:
-            return self.dialect.render(conversation, steps)
-        except TemplateRefused as error:
-            has_tools = conversation.tools or any("tool_calls" in message for message in conversation.messages)
-            advice = way_out("tools") if has_tools else ANOTHER
-            raise not_rendered(self.name, f"refuses the record ({error})", advice) from None
 
     def _anchored(self, conversation: Conversation, text: str, steps: Steps) -> Rendering:
         """By the first way to mark it that leaves every text as it was, or else by the first that holds at all."""
@@ -233,6 +217,43 @@ class Template:
             yield Warn.empty_answer
         if not lost_reasoning and _lacks_thought(answer, rendering):
             yield Warn.no_thought
+
+    def render(self, conversation: Conversation) -> str:
+        """The text of `apply_chat_template`."""
+        return self.true_text(self.adapt(conversation), Steps())
+
+    def prompt_for(self, conversation: Conversation, answer: int) -> str:
+        """Or nothing, if the template refuses to end there."""
+        try:
+            return self.dialect.render(up_to(conversation, answer), Steps(), prompt=True)
+        except TemplateRefused:
+            return ""
+
+    def has_slow_prompts(self, conversation: Conversation) -> bool:
+        """If each has to be rendered, that takes quadratic time."""
+        return self.prompt.reads_details and len(conversation.messages) > MANY_MESSAGES
+
+    def start_chunk(self) -> None:
+        """For quick.py, which overrides `draft` with quicker ways to the same result."""
+
+    def is_switch(self, name: str, value: Any) -> bool:
+        """Whether a record's variable is of a kind that changes what is learnt here."""
+        return isinstance(value, bool | None) or name in self.prompt.names or name.endswith("_token")
+
+    def keeps_markup_with(self, variables: Json) -> bool:
+        """Whether these variables change nothing after the first question."""
+        probe, expected = self._probe
+        try:
+            text = self.dialect.render(replace(probe, variables=variables), Steps())
+        except TemplateRefused:
+            return False
+        return bool(expected) and text.endswith(expected)
+
+    @cached_property
+    def _probe(self) -> tuple[Conversation, str]:
+        messages = next(filter(self.dialect.probe, PROBES), [])
+        after_question = self.dialect.probe(messages).partition(QUESTION["content"])[2]
+        return self.adapt(Conversation(messages)), after_question
 
 
 def _lacks_thought(answer: Answer, rendering: Rendering) -> bool:

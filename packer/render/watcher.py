@@ -1,8 +1,9 @@
 """Finds out whether a template looks at the words of a conversation's texts, or only writes them.
 
 It renders a conversation whose texts hold a mark, and refuses each operation on a marked value but those that come
-out alike for any text that is not blank and has none of the template's tags: to strip it, to ask for its type or
-whether it is empty, or to look for a tag. If the rendering passes, all such texts take the same way through it.
+out alike for any text that is not blank and has none of the template's tags: to strip it of white space or of
+newlines, to ask for its type or whether it is empty, or to look for a tag. If the rendering passes, all such texts take
+the same way through it.
 """
 
 import operator
@@ -78,7 +79,7 @@ class Watcher(Sandbox):
         if not isinstance(subject, str):
             is_harmless = name in FOR_CONTAINERS
         elif name in STRIPS:
-            is_harmless = first is None or str(first).isspace()
+            is_harmless = first in (None, "\n")
         else:
             is_harmless = name in SEARCHES and isinstance(first, str) and first in self._tags
         if not is_harmless:

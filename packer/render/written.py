@@ -2,7 +2,6 @@
 
 - A stop marker after an answer is taken off, since the template adds one.
 - A thought in an answer's text goes to its own field, if the template would not take it for one.
-- A thought's tag in code is text, so a template that would cut there refuses the record.
 - A prompt in the markup gets no template, and its markers are tokens.
 """
 
@@ -11,10 +10,8 @@ from dataclasses import replace
 
 from packer.errors import InvalidRecord
 from packer.model import PREAMBLE, Conversation, Draft, Json, Role
-from packer.render.losses import not_rendered
-from packer.render.spellings import Cutter
 from packer.render.template import Template
-from packer.tags import is_empty, mentions, thought_end
+from packer.tags import is_empty, thought_end
 from packer.warning_table import Warn
 
 STARTS_WITH_TAG = re.compile(r"\s*[^\w\s]")
@@ -41,9 +38,6 @@ ASKS_FOR_AN_ANSWER = re.compile(
 )
 LONGEST_HEADER = 100  # in characters
 AS_PLAIN_TEXT = "pass --special-text text to train on it as plain text"
-UNTAGGED = "@8474^"  # in place of a tag's `<`
-
-Mentions = dict[int, list[re.Match[str]]]  # by message
 
 
 def without_stop_markers(conversation: Conversation, template: Template, mutes_empty: bool) -> Conversation:
@@ -93,32 +87,6 @@ def with_thoughts_apart(conversation: Conversation) -> Conversation:
     return _with_messages(conversation, moved) if moved else conversation
 
 
-def mentions_in(conversation: Conversation) -> Mentions:
-    """One character is found many times faster than two, and most answers have no `<`."""
-    mentioned = {}
-    for index, message in enumerate(conversation.messages):
-        text = message["content"] if message["role"] == "assistant" else None
-        if text and "<" in text and "</" in text and (tags := mentions(text)):
-            mentioned[index] = tags
-    return mentioned
-
-
-def require_mentions_kept(conversation: Conversation, mentioned: Mentions, template: Template) -> None:
-    """The template leaves the mentions alone if it writes the same text when they are no tags."""
-    messages, changed = conversation.messages, {}
-    for index, tags in mentioned.items():
-        characters = list(messages[index]["content"])
-        for tag in tags:
-            characters[tag.start()] = UNTAGGED
-        changed[index] = {**messages[index], "content": "".join(characters)}
-    untagged = template.render(_with_messages(conversation, changed))
-    if untagged.replace(UNTAGGED, "<") != template.render(conversation).replace(UNTAGGED, "<"):
-        names = dict.fromkeys(tag[0] for tags in mentioned.values() for tag in tags)
-        places = " or ".join(f"messages[{index}]" for index in list(mentioned)[:3])
-        what = f"acts on the {' and '.join(names)} in {places}, which is text there and no thought"
-        raise not_rendered(template.name, what, "Reword the text so that it holds no such tag")
-
-
 def is_in_markup(text: str, template: Template | None) -> bool:
     """Whether a text is a conversation in the template's markup already. It must not be in another model's."""
     if template and STARTS_WITH_TAG.match(text) and template.markup.opens(text):
@@ -153,9 +121,9 @@ def has_marked_up_prompt(conversation: Conversation, template: Template) -> bool
     return False
 
 
-def marked_up_draft(conversation: Conversation, template: Template, cutter: Cutter) -> Draft:
+def marked_up_draft(conversation: Conversation, template: Template) -> Draft:
     """Of a prompt in the markup and its answer, which has been through `without_stop_markers`."""
-    messages, markup = conversation.messages, template.markup
+    messages, markup, cutter = conversation.messages, template.markup, template.cutter
     is_plain = not (conversation.tools or conversation.weighted_text) and all(len(message) == 2 for message in messages)
     if not is_plain or [message["role"] for message in messages] != ["user", "assistant"]:
         raise _not_one_answer("the record holds more than that prompt and the text of its answer")
@@ -173,7 +141,7 @@ def marked_up_draft(conversation: Conversation, template: Template, cutter: Cutt
     warnings = [(3, Warn.special_text)] * len(cutter.special.findall(text, start, end))
     warnings += [] if stop in template.added else [(3, Warn.no_stop_token)]
     draft = Draft.of(cutter.pieces(text, [(start, end)]), spans, turn_ends=[3], warnings=warnings)
-    draft.outline.answer_ends = {1: 3}
+    draft.outline.answer_ends, draft.outline.turns = {1: 3}, [[1]]
     return draft
 
 

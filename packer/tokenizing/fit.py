@@ -15,7 +15,7 @@ from packer.model import Conversation, Draft, Preference
 from packer.options import Settings
 from packer.render.losses import not_rendered, way_out
 from packer.render.plain import given_draft
-from packer.tags import answers_by_turn, is_result
+from packer.tags import is_result
 from packer.tokenizing.policy import weighed
 from packer.warning_table import Warn
 
@@ -85,7 +85,7 @@ class ChatFit:
     def __init__(self, conversation: Conversation, redraft: Redraft, whole: SampleRef, settings: Settings) -> None:
         self._conversation, self._redraft, self._whole, self._settings = conversation, redraft, whole, settings
         self._messages = conversation.messages
-        self._turns = answers_by_turn(self._messages)
+        self._turns = whole.outline.turns
         loses_reasoning = bool(whole.outline.lost_reasoning) and settings.train_on != "last"
         self._splits = loses_reasoning if settings.split_turns is None else settings.split_turns
         self._length_tried = whole.length

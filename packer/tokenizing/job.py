@@ -6,6 +6,7 @@ from pathlib import Path
 from packer.encode.templates import Templates
 from packer.model import Json, TokenizerFacts
 from packer.options import Settings
+from packer.render.quick import QuickTemplate
 from packer.render.template import Template
 from packer.store.manifest import fingerprint
 
@@ -35,9 +36,12 @@ class Job:
         own = self.settings.chat_template in (None, "model", "moss")
         return self.settings.tokenizer if own else str(self.settings.chat_template)
 
+    def template(self, name: str, variables: Json, facts: TokenizerFacts) -> Template:
+        """`variables` are a record's own."""
+        make, settings = QuickTemplate if self.replays else Template, self.settings
+        variables, special_text = settings.template_vars | variables, settings.special_text or "text"
+        return make(self.templates[name], self.template_name, variables, self.date, facts, special_text)
+
     def compiled(self, facts: TokenizerFacts) -> list[Template]:
         """The default template, then the one for tools if there is one."""
-        sources = [self.templates[name] for name in ("default", "tool_use") if name in self.templates]
-        return [
-            Template(source, self.template_name, self.settings.template_vars, self.date, facts) for source in sources
-        ]
+        return [self.template(name, {}, facts) for name in ("default", "tool_use") if name in self.templates]

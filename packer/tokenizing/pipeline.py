@@ -9,7 +9,7 @@ _fitted       a sample that is too long, or would lose reasoning, to others, by 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING, cast
@@ -40,17 +40,19 @@ from packer.read.moss import as_messages, as_moss
 from packer.read.records import hash_of_record, parse_preference, parse_record
 from packer.read.transcript import ReadOptions
 from packer.render import written
-from packer.render.chat import ChatRenderer
 from packer.render.dialect import has_loose_ids
 from packer.render.moss import MossRenderer
+from packer.render.picker import Picker
 from packer.render.plain import PROMPT, given_draft, text_draft
 from packer.render.spellings import Cutter
+from packer.render.template import Template
 from packer.store.images import Inbox, read_vision
 from packer.store.kept import TASK_FIELDS, kept_values, require_all
 from packer.store.tokenizer import Vocabulary
 from packer.tokenizing.fit import ChatFit, Fitting, fit_moss, fit_text, fit_whole, too_long
 from packer.tokenizing.job import Job
-from packer.tokenizing.policy import share_prompts, weigh_samples, weighed
+from packer.tokenizing.pairs import share_prompts
+from packer.tokenizing.policy import weigh_samples, weighed
 from packer.warning_table import Warn
 
 if TYPE_CHECKING:
@@ -75,6 +77,7 @@ class Record:
     weight: float = 1
     train_on: str = AS_GIVEN
     markup: str = "none"
+    drafts: list[Draft] = field(default_factory=list)
     samples: list[SampleRef] = field(default_factory=list)
     changes: set[str] = field(default_factory=set)  # the reasons, which are counted if the record is kept
 
@@ -98,6 +101,11 @@ class Pipeline:
             size += record.size + (IMAGE_BYTES if self._drafting.vision and _has_images(record.content) else 0)
             if isinstance(record.refusal, InvalidRecord) and not self._settings.skip_invalid:
                 break
+            if not record.refusal:
+                try:
+                    record.drafts = self._drafting.drafts(record)
+                except (InvalidRecord, OfNoUse, PackerError) as error:
+                    _refuse(record, error)
             if size > BATCH_BYTES:
                 yield records, self._samples_of(records)
                 records, size = [], 0
@@ -105,19 +113,11 @@ class Pipeline:
         counts["texts_by_reference"] += self.encoder.handed_over
 
     def _samples_of(self, records: list[Record]) -> Samples | None:
-        batch = Batch(self.encoder)
-        drafted = []
-        for record in records:
-            if not record.refusal:
-                try:
-                    drafted.append((record, self._drafting.drafts(record)))
-                except (InvalidRecord, OfNoUse, PackerError) as error:
-                    _refuse(record, error)
-
+        batch, drafted = Batch(self.encoder), [record for record in records if record.drafts]
         # Most records are done with their first sample. The others ask for more drafts, which are encoded in rounds.
         trains_every_turn = not (self._settings.split_turns or self._settings.train_on == "last")
         waiting: list[tuple[Record, Fitting, list[Draft]]] = []
-        for (record, _), wholes in zip(drafted, _encode(batch, [drafts for _, drafts in drafted]), strict=True):
+        for record, wholes in zip(drafted, _encode(batch, [record.drafts for record in drafted]), strict=True):
             fits = len(wholes) == 1 and wholes[0].length <= self._settings.max_length
             outline = wholes[0].outline
             if fits and trains_every_turn and not (outline.is_rough or outline.lost_reasoning):
@@ -228,15 +228,16 @@ class Drafting:
 
     def start_chunk(self, counts: Counter, inbox: Inbox) -> None:
         self._counts, self._inbox = counts, inbox
-        if "_chat" in vars(self):
-            self._chat.start_chunk()
+        if "_templates" in vars(self):
+            self._templates.start_chunk()
 
     def drafts(self, record: Record) -> list[Draft]:
         """Of the whole record. Only a pair, or one that holds several rollouts, has more than one."""
         content = record.content
         if isinstance(content, Conversation):
             record.content, draft = self._of_conversation(record, content)
-            self._count_unread_variables(content)
+            if content.variables:
+                self._count_unread_variables(content)
             return [draft]
         if isinstance(content, MossConversation):
             record.train_on = train_on = self._settings.train_on or "dialogue"
@@ -250,11 +251,11 @@ class Drafting:
         assert content is not None
         return [self._of_ids(given) for given in (content if isinstance(content, list) else [content])]
 
-    def chat_draft(self, conversation: Conversation, may_be_rough: bool) -> Draft:
-        drafter = self._chat.drafter_for(conversation)
-        draft = drafter.draft(conversation, may_be_rough)
+    def chat_draft(self, conversation: Conversation, may_be_rough: bool, template: Template | None = None) -> Draft:
+        template = template or self._templates.of(conversation)
+        draft = template.draft(conversation, may_be_rough)
         draft = weighed(draft, self._train_on, conversation.muted, conversation.weights)
-        return self._images.expanded(draft, conversation, drafter.template) if conversation.images else draft
+        return self._images.expanded(draft, conversation, template) if conversation.images else draft
 
     def _of_conversation(self, record: Record, conversation: Conversation) -> tuple[Conversation, Draft]:
         """The conversation less the markup that it has written itself, and its draft. Most pass unchanged."""
@@ -267,7 +268,7 @@ class Drafting:
             self._images.read(conversation, record.source, self._inbox)
         elif self.vision:
             require_no_placeholder(conversation)
-        template = self._chat.drafter_for(conversation).template
+        template = self._templates.of(conversation)
         if self._reads_markup:
             # To say nothing may be the very fault that a rejected answer shows.
             bare = written.without_stop_markers(conversation, template, mutes_empty=self._settings.task == "sft")
@@ -275,7 +276,7 @@ class Drafting:
                 if bare.images:
                     raise InvalidRecord("bad_image", "it has an image, and a prompt in the model's markup already.")
                 record.changes.add("already_in_markup")
-                draft = written.marked_up_draft(bare, template, self._cutter)
+                draft = written.marked_up_draft(bare, template)
                 return bare, weighed(draft, self._train_on, bare.muted, bare.weights)
             if bare is not conversation:
                 record.changes.add("stop_marker_removed")
@@ -286,7 +287,7 @@ class Drafting:
             conversation = moved
         if template.dialect.needs_strict_ids and has_loose_ids(messages):
             record.changes.add("call_ids_rewritten")
-        return conversation, self.chat_draft(conversation, may_be_rough=True)
+        return conversation, self.chat_draft(conversation, may_be_rough=True, template=template)
 
     def _of_preference(self, record: Record, preference: Preference) -> list[Draft]:
         record.train_on, drafts = self._train_on, []
@@ -303,7 +304,7 @@ class Drafting:
     def _of_text(self, record: Record, text: str, prompt: str = "") -> Draft:
         markers = None
         if self._reads_markup and written.STARTS_WITH_TAG.match(text):
-            template = self._chat.drafter_for(Conversation([])).template if "default" in self._job.templates else None
+            template = self._templates.default if "default" in self._job.templates else None
             if written.is_in_markup(text, template):
                 record.changes.add("already_in_markup")
                 markers = template.endings if template else ()
@@ -322,19 +323,18 @@ class Drafting:
 
     def _count_unread_variables(self, conversation: Conversation) -> None:
         for name in conversation.variables or ():
-            if name not in self._chat.drafter_for(conversation).template.names_read:
+            if name not in self._templates.of(conversation).names_read:
                 self._counts.update(f"{kind}:chat_template_kwargs.{name}" for kind in ("unread", "not_in_template"))
 
     @cached_property
-    def _chat(self) -> ChatRenderer:
+    def _templates(self) -> Picker:
         job, settings = self._job, self._settings
         if "default" not in job.templates:
             raise PackerError(
                 f"the record needs a chat template, and {settings.tokenizer} has none.",
                 "For a base model, pass --chat-template chatml --add-tokens. Or name a template with --chat-template.",
             )
-        template = (job.templates, job.template_name, settings.template_vars, job.date, self._facts)
-        return ChatRenderer(*template, settings.special_text or "text", job.replays)
+        return Picker(partial(job.template, facts=self._facts), "tool_use" in job.templates)
 
     @cached_property
     def _images(self) -> "Images":

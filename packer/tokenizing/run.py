@@ -17,7 +17,7 @@ from packer.model import Conversation, Json, MossConversation, TokenizerFacts
 from packer.options import Settings
 from packer.read.chunks import read_chunks
 from packer.read.files import Source, unchanged
-from packer.render.chat import ReplayFailed
+from packer.render.quick import ReplayFailed
 from packer.store.images import read_vision, write_images
 from packer.store.kept import merge_types
 from packer.store.manifest import checksum, fingerprint, write_manifest

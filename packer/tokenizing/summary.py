@@ -1,7 +1,7 @@
 """What the counts of a run mean: the summary that users read, and a refusal if the samples do not fit the model."""
 
 from collections import Counter
-from functools import partial
+from functools import cached_property, partial
 
 from packer.errors import PackerError, plural
 from packer.model import Json, TokenizerFacts
@@ -114,7 +114,10 @@ class ModelFit:
 
     def __init__(self, job: Job, facts: TokenizerFacts) -> None:
         self._job, self._facts = job, facts
-        self._templates: list[Template] = []
+
+    @cached_property
+    def _templates(self) -> list[Template]:
+        return self._job.compiled(self._facts)
 
     def require(self, counts: Counter) -> None:
         job, facts = self._job, self._facts
@@ -141,18 +144,17 @@ class ModelFit:
 
     def _require_template(self, counts: Counter) -> None:
         job = self._job
-        self._templates = templates = self._templates or job.compiled(self._facts)
         for name in job.settings.template_vars:
-            if all(name in template.unread_variables for template in templates):
+            if all(name in template.unread_variables for template in self._templates):
                 raise PackerError(
                     f"--template-var {name}: the chat template of {job.template_name} never reads it.",
                     "Check the spelling against the template, or leave it out.",
                 )
         if not counts["note:no_stop_token"]:
             return
-        markers = [marker for template in templates for marker in template.stop_markers]
+        markers = [marker for template in self._templates for marker in template.stop_markers]
         lacking = [marker for marker in markers if marker not in self._facts.added]
-        if lacking and any(lacking[0] in markers_of(template) for template in templates):
+        if lacking and any(lacking[0] in markers_of(template) for template in self._templates):
             raise PackerError(
                 f"the chat template ends an answer with {lacking[0]}, which is not a token of "
                 f"{job.settings.tokenizer}, so the model would not learn to stop.",

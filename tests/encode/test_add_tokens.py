@@ -101,5 +101,5 @@ def test_a_tokenizer_written_in_python_gets_the_tokens_too(tmp_path):
 def test_markers_are_told_from_ordinary_tags(name, markers, packed_once):
     named = {"bos_token": "<s>", "eos_token": "</s>"}
     facts = replace(read_facts(packed_once / "tokenizer"), named_tokens=named, special=["</s>"], added=["</s>"])
-    template = Template(real_tokenizers.template(name), name, {}, "2000-01-01", facts)
+    template = Template(real_tokenizers.template(name), name, {}, "2000-01-01", facts, "text")
     assert set(markers_of(template)) - set(named.values()) == set(markers.split())

@@ -5,19 +5,22 @@ from itertools import accumulate, groupby
 
 from packer.errors import InvalidRecord
 from packer.model import LiteralText
-from packer.render.chat import ChatRenderer
+from packer.render.picker import Picker
+from packer.render.quick import QuickTemplate
+from packer.render.template import Template
 from packer.tokenizing.policy import weighed
 
 
 def renderer_for(source, facts, replays=True):
     today = datetime.date.today().isoformat()
-    return ChatRenderer({"default": source}, "the test", {}, today, facts, "text", replays)
+    make = QuickTemplate if replays else Template
+    return Picker(lambda _, variables: make(source, "the test", variables, today, facts, "text"), False)
 
 
 def draft_of(renderer, conversation, train_on="assistant"):
     """Or the reason why it is refused."""
     try:
-        draft = renderer.drafter_for(conversation).draft(conversation, may_be_rough=False)
+        draft = renderer.of(conversation).draft(conversation)
         return weighed(draft, train_on, conversation.muted)
     except InvalidRecord as refusal:
         return refusal.detail

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from itertools import count
+from itertools import count, product
 
 import pytest
 from hypothesis import given, settings
@@ -205,7 +205,7 @@ def test_an_agents_run_of_a_new_length_with_new_tools_needs_no_full_path(name, f
     for _ in range(2):  # the first replay is checked
         draft_of(renderer, agent(1, 3, name))
     expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), agent(2, 7, name)))
-    monkeypatch.delattr("packer.render.template.Template.draft")
+    monkeypatch.delattr("packer.render.template.Template.examine")
     assert all_of(draft_of(renderer, agent(2, 7, name))) == expected and not isinstance(expected, str)
 
 
@@ -220,14 +220,24 @@ def test_the_full_path_renders_a_long_run_no_more_often_than_a_short_one(name, f
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4", "mistral"])
-def test_a_plain_chat_with_known_roles_and_white_space_needs_no_jinja(name, facts, monkeypatch):
+def test_a_plain_chat_with_known_roles_and_any_white_space_needs_no_jinja(name, facts, monkeypatch):
     renderer = renderer_for(template(name), facts)
-    for question, answer in [("Q", "A"), (" Q", "A"), ("Q", "A\n")]:
-        draft_of(renderer, Conversation([user(question), assistant(answer)] * 2))
+    draft_of(renderer, Conversation([user("Q"), assistant("A ")] * 2))
     ragged = Conversation([user(" One"), assistant("Uno 中"), user("Two"), assistant("Dos\n")])
     expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), ragged))
     monkeypatch.delattr("packer.render.sandbox.Sandbox.render")
     assert all_of(draft_of(renderer, ragged)) == expected and not isinstance(expected, str)
+
+
+@pytest.mark.parametrize("body", ["", "|trim", ".lstrip('\\n')", ".rstrip().lstrip('\\n')", ".strip(' ')"])
+@pytest.mark.parametrize("prefill", ["", " ", "\n\n", "\t"])
+def test_white_space_at_the_ends_of_a_text_has_the_full_paths_mask(body, prefill, facts):
+    source = f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}:{{{{ m.content{body} }}}}<|im_end|>{{% endfor %}}"
+    source += f"{{{{ {'<|im_start|>assistant:' + prefill!r} if add_generation_prompt }}}}"
+    fast, full = renderer_for(source, facts), renderer_for(source, facts, replays=False)
+    for before, after in product(["", " ", "\n", "\n\n \n", "\t", "\r\n", "\u3000"], repeat=2):
+        conversation = Conversation([user(f"{after}Q{before}"), assistant(f"{before}A{after}")])
+        assert all_of(draft_of(fast, conversation)) == all_of(draft_of(full, conversation))
 
 
 def with_results(*outputs, **arguments):
@@ -244,7 +254,7 @@ def test_blank_and_short_results_need_no_full_path(name, facts, monkeypatch):
         draft_of(renderer, with_results("rain", "", "sun", "", city="Oslo"))
     other = with_results("1", "", "Rome", "", "1", "", city="Rome 1")
     expected = all_of(draft_of(renderer_for(template(name), facts, replays=False), other, "dialogue"))
-    monkeypatch.delattr("packer.render.template.Template.draft")
+    monkeypatch.delattr("packer.render.template.Template.examine")
     assert all_of(draft_of(renderer, other, "dialogue")) == expected and not isinstance(expected, str)
 
 
@@ -284,7 +294,7 @@ def test_a_prefill_that_depends_on_a_name_is_not_remembered(condition, facts):
 
 
 def test_no_mould_is_made_twice_in_a_chunk_however_many_role_sequences_there_are(facts, monkeypatch):
-    monkeypatch.setattr("packer.render.chat.MOST_MOULDS", 2)
+    monkeypatch.setattr("packer.render.quick.MOST_MOULDS", 2)
     renderer, make, made = renderer_for(template("qwen3"), facts), Mould.__init__, []
     monkeypatch.setattr(Mould, "__init__", lambda *arguments: made.append(make(*arguments)))
     for chunk in (1, 2):
@@ -325,7 +335,7 @@ def test_records_that_differ_in_a_date_share_what_is_learnt_but_not_those_with_o
     records = [
         Conversation(messages, variables=own) for own in ({"day": "1 May"}, {"day": "2 May"}, {"end": "<|end|>"})
     ]
-    assert len({renderer.drafter_for(record) for record in records}) == 2
+    assert len({renderer.of(record) for record in records}) == 2
     drafts = [draft_of(renderer, record) for record in records]
     assert [text_of(draft)[:5] for draft in drafts] == ["1 May", "2 May", "<|im_"]
     assert [trained_of(draft) for draft in drafts] == [["A<|im_end|>"], ["A<|im_end|>"], ["A<|end|>"]]

@@ -51,7 +51,7 @@ def rig(tokenizer_named, tags_folder, facts):
     def run(name, kind):
         """The messages as the template was given them, the sample or why it was refused, and the trained texts."""
         conversation = CONVERSATIONS[kind]
-        own = renderer(name).drafter_for(conversation).template
+        own = renderer(name).of(conversation)
         messages = list(map(own.dialect._in_form, own.adapt(conversation).messages))
         if isinstance(draft := draft_of(renderer(name), conversation), str):
             return messages, draft, []

@@ -4,7 +4,6 @@ import pytest
 
 from packer import PackerError
 from packer.model import Conversation
-from packer.render.spellings import Cutter
 from packer.render.written import has_marked_up_prompt, marked_up_draft
 from packer.tokenizing.policy import weighed
 from tests.real_tokenizers import EACH_PUBLISHED, SMOL, TEMPLATES, template
@@ -53,14 +52,14 @@ def test_a_prompt_in_the_models_markup_gets_no_second_template(prompt, answer, t
 @pytest.mark.parametrize("name", EACH_PUBLISHED)
 def test_each_templates_own_prompt_is_known_as_such(name, facts):
     renderer = renderer_for(template(name), facts, replays=False)
-    own = renderer.drafter_for(Conversation([])).template
+    own = renderer.default
     prompt = own.dialect.probe([user("Q"), assistant("Earlier"), user("Q")], prompt=True) + own.markup.implied
     conversation = Conversation([user(prompt), assistant("A")])
     if prompt.lstrip()[0].isalpha():  # such a prompt looks like any other text
         assert name.startswith(("idefics", "llava"))
         return
     assert has_marked_up_prompt(conversation, own)
-    draft = weighed(marked_up_draft(conversation, own, Cutter(facts, spelled_is_text=True)), "assistant", set())
+    draft = weighed(marked_up_draft(conversation, own), "assistant", set())
     assert (text_of(draft), trained_of(draft)) == (f"{prompt}A{own.stop_markers[0]}", [f"A{own.stop_markers[0]}"])
 
 
