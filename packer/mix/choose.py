@@ -1,18 +1,24 @@
-"""What becomes of each record: filter, drop, decontaminate, hold out and mix."""
+"""What becomes of each record: filter, drop, decontaminate, hold out and mix.
 
+Mixing is all whole numbers and fractions, so every machine picks the same.
+"""
+
+from bisect import bisect_left
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain
 
 import numpy as np
 
+from packer.arrays import places_in
 from packer.errors import PackerError, record_at
 from packer.mix.records import Records
 from packer.mix.resume import Begun
 from packer.mix.sources import Run
-from packer.mix.supply import Supply, largest_mixture, seeded_order
+from packer.mix.split import scrambled
 from packer.mix.where import passing
 from packer.model import Json
+from packer.options import MAX_REPEAT
 from packer.warning_table import COMPARING, WARNINGS
 
 DETAILS = {
@@ -28,18 +34,18 @@ DETAILS = {
 }
 REASONS = ("", *DETAILS)
 BUDGET_PERCENT = 1  # how far a budget may be off
+MOST_TOP_UPS = 100
 
 
 class Fates:
     """Each array has an entry for each record. A stage takes its records from those that the earlier ones left."""
 
-    def __init__(self, run: Run, records: Records, questions: list[Json], begun: Begun | None) -> None:
-        self._run, self._recipe, self.records, self._questions = run, run.recipe, records, questions
-        self.begun = begun or Begun(np.zeros(len(records.owner), np.int16), None)
-        self._must_stay = records.greatest(self.begun.must_stay)
+    def __init__(self, run: Run, records: Records, begun: Begun) -> None:
+        self._run, self._recipe, self.records, self.begun = run, run.recipe, records, begun
+        self._must_stay = records.greatest(begun.done if begun.picked is None else begun.picked[-1]) > 0
         self._reasons = np.zeros(len(records), np.int8)  # why it is in neither part, as an index of REASONS
         self._matched = np.full(len(records), -1)  # a record, or a test question
-        self.held_out = self.never_held_out = np.zeros(len(records), bool)
+        self.held_out = self.too_large = self.too_late = np.zeros(len(records), bool)  # as split.py has them
         self.times = np.zeros(len(records), np.int64)  # how often it appears in the training part
         # For each phase and each sample, how often it has appeared by the end of the phase.
         self.ends = np.zeros((len(run.recipe.phases), len(records.owner)), np.int16)
@@ -49,14 +55,14 @@ class Fates:
 
     def filter(self) -> None:
         records, passes = self.records, np.ones(len(self.records), bool)
-        for ingredient, source, its in zip(self._recipe.sources, records.sources, records.by_source, strict=True):
-            if where := ingredient.keys.where:
+        for source, its in zip(records.sources, records.by_source, strict=True):
+            if where := self._recipe.sources[source.name].where:
                 passes[its] = np.isin(records.hashes[its], passing(self._run, source, where))
         self._take(~passes, "where")
 
     def drop(self) -> None:
         """Flaws go first, so that a flawed record does not take its sound near duplicate with it."""
-        listed = self._recipe.drop
+        listed = self._recipe.keys.drop
         for warning in listed:
             if warning not in COMPARING:
                 self._take(self.records.have(warning), warning)
@@ -71,17 +77,18 @@ class Fates:
                 self._take(earlier >= 0, warning, earlier)
 
     def decontaminate(self) -> None:
-        self._take(self.records.test_questions >= 0, "contaminated", self.records.test_questions)
+        questions = self.records.column("test_question")
+        self._take(questions >= 0, "contaminated", questions)
 
     def hold_out(self) -> None:
         """The families are those of all records, so that `drop` and `decontaminate` do not move the split."""
         if self._recipe.validation:
-            self.held_out, self.never_held_out = self._left() & self.records.split(self._must_stay)
+            self.held_out, self.too_large, self.too_late = self._left() & self.records.split(self._must_stay)
 
     def mix(self) -> None:
         """Apply each source's `limit`, then its `repeat`, then the shares and the budgets."""
-        records, sources = self.records, self._recipe.sources
-        orders = [self._shuffled(number, source.keys.limit) for number, source in enumerate(sources)]
+        records, sources = self.records, self._recipe.sources.values()
+        orders = [self._shuffled(number, source.limit) for number, source in enumerate(sources)]
         supplies = [self._supply(order, source.repeat) for order, source in zip(orders, sources, strict=True)]
 
         def by_item(by_source: list[np.ndarray]) -> np.ndarray:
@@ -95,9 +102,7 @@ class Fates:
         else:
             self.targets = self._targets(supplies)
             for ends, targets in zip(self.ends, self.targets, strict=True):
-                for supply, target in zip(supplies, targets, strict=True):
-                    supply.take(target)
-                ends[:] = by_item([supply.times for supply in supplies])[records.owner]
+                ends[:] = by_item(list(map(Supply.take, supplies, targets)))[records.owner]
             self.ends[-1] = np.maximum(self.ends[-1], self.begun.done)
             self._require_something_to_train()
         self.times = records.greatest(self.ends[-1])
@@ -122,8 +127,8 @@ class Fates:
 
     def _take(self, which: np.ndarray, reason: str, matched: np.ndarray | None = None) -> None:
         """Take out these records, unless an earlier stage did, and the rest of their groups."""
-        which = which & self._left()
-        self._reasons[self.records.with_their_groups(which)] = REASONS.index("incomplete_group")
+        which, items = which & self._left(), self.records.item
+        self._reasons[np.isin(items, items[which])] = REASONS.index("incomplete_group")
         self._reasons[which] = REASONS.index(reason)
         if matched is not None:
             self._matched[which] = matched[which]
@@ -143,26 +148,30 @@ class Fates:
         """The items that a source has left, and no more than its limit."""
         records = self.records
         left = np.flatnonzero((self._left() & (records.source == source))[records.heads])
-        order = left[seeded_order(records.item_hashes[left], self._recipe.seed)]
-        if limit is None:
-            return order
-        is_within = np.bincount(records.item)[order].cumsum() <= limit
+        order = left[seeded_order(records.item_hashes[left], self._recipe.keys.seed)]
+        is_within = np.bincount(records.item)[order].cumsum() <= (limit or len(records))
         self._take(np.isin(records.item, order[~is_within]), "limit")
         return order[is_within]
 
-    def _supply(self, order: np.ndarray, repeat: Fraction) -> Supply:
+    def _supply(self, order: np.ndarray, repeat: float) -> "Supply":
         records, places = self.records, np.full(len(self.records.heads), -1)
         places[order] = np.arange(len(order))
         its = np.flatnonzero(places[records.owner] >= 0)
-        return Supply(len(order), repeat, places[records.owner[its]], records.trained[its], self.begun.done[its])
+        return Supply(Fraction(str(repeat)), places[records.owner[its]], records.trained[its], self.begun.done[its])
 
-    def _targets(self, supplies: list[Supply]) -> list[list[int]]:
+    def _targets(self, supplies: list["Supply"]) -> list[list[int]]:
         """For each phase, the trained tokens that each source is still to give."""
         most, (tokens, shares) = [supply.tokens for supply in supplies], self._recipe.phases[0]
-        if tokens is None:
-            return [self._largest(most, shares) if shares else most]
-        self._require_enough(supplies)
-        return self._budgets(most)
+        if tokens:
+            self._require_enough(supplies)
+            return self._budgets(most)
+        if not shares:
+            return [most]
+        targets, limiting = largest_mixture(most, shares)
+        self.limited_by = self.records.sources[limiting].name
+        if not most[limiting]:
+            raise self._used_up(limiting)
+        return [targets]
 
     def _budgets(self, most: list[int]) -> list[list[int]]:
         by_phase, spent = [], int(self.begun.done @ self.records.trained)
@@ -175,43 +184,25 @@ class Fates:
             by_phase.append([int(left * part / (sum(parts) or 1)) for part in parts])
         return by_phase
 
-    def _largest(self, most: list[int], shares: list[Fraction]) -> list[int]:
-        targets, limiting = largest_mixture(most, shares)
-        self.limited_by = self._recipe.sources[limiting].name
-        if not most[limiting]:
-            raise self._used_up(limiting)
-        return targets
+    def _require_enough(self, supplies: list["Supply"]) -> None:
+        """A phase with no shares asks more of a source once its `repeat` is higher, so the advice takes rounds."""
+        most, gifts = [supply.tokens for supply in supplies], {}
+        while len(short := np.flatnonzero((needs := np.sum(self._budgets(most), axis=0)) > most)):
+            for number in short:
+                if (repeat := supplies[number].repeat_for(needs[number])) is None:
+                    raise self._used_up(number)
+                name, most[number] = self.records.sources[number].name, supplies[number].tokens_within(repeat)
+                gifts[name] = f"{name} `repeat: {float(repeat):g}`"
+        if gifts:
+            way_out = f"Give {' and '.join(gifts.values())}, or lower `tokens`."
+            raise self._recipe.fault(("sources", next(iter(gifts))), "cannot fill its part of the budget.", way_out)
 
     def _used_up(self, source: int) -> PackerError:
-        its = self.records.by_source[source]
         return self._recipe.fault(
-            ("sources", self._recipe.sources[source].name),
-            f"has no record left for its share{self._what_took(its)}.",
-            "Raise its `repeat`, or give it `share: 0`."
-            if self._must_stay[its].any()
-            else "Remove the source, or change what takes its records.",
+            ("sources", self.records.sources[source].name),
+            f"has too few records left for its share{self._what_took(self.records.by_source[source])}.",
+            "Give it more data, a higher `repeat` or `share: 0`, or change what takes its records.",
         )
-
-    def _require_enough(self, supplies: list[Supply]) -> None:
-        """A phase with no shares asks more of a source once its `repeat` is higher, so the advice takes rounds."""
-        most, names = [supply.tokens for supply in supplies], [source.name for source in self._recipe.sources]
-        causes: dict[str, str] = {}
-        repeats: dict[str, Fraction | None] = {}
-        while all(repeats.values()):
-            needs = [sum(targets) for targets in zip(*self._budgets(most), strict=True)]
-            if not (short := [number for number, need in enumerate(needs) if need > most[number]]):
-                break
-            for number in short:
-                name, supply, need = names[number], supplies[number], needs[number]
-                if not len(supply.times):
-                    raise self._used_up(number)
-                causes.setdefault(name, f"is to give {need:,} trained tokens, and has {supply.tokens:,}.")
-                repeats[name] = repeat = supply.repeat_for(need)
-                most[number] = supply.tokens_within(repeat or Fraction())
-        if causes:
-            name, cause = next(iter(causes.items()))
-            gifts = [f"{to} `repeat: {float(its):g}`" if its else f"{to} more data" for to, its in repeats.items()]
-            raise self._recipe.fault(("sources", name), cause, f"Give {' and '.join(gifts)}, or lower `tokens`.")
 
     def _require_something_to_train(self) -> None:
         if (self.ends[-1] > self.begun.done).any():
@@ -226,14 +217,69 @@ class Fates:
         )
 
     def _entry(self, record: int) -> Json:
-        reason, matched = REASONS[self._reasons.item(record)], self._matched.item(record)
-        entry = {**self.records.place(record), "reason": reason, "detail": DETAILS[reason]}
+        records, reason, matched = self.records, REASONS[self._reasons.item(record)], self._matched.item(record)
+        entry = {**records.place(record), "reason": reason, "detail": DETAILS[reason]}
         if matched >= 0:
-            place = self._questions[matched] if reason == "contaminated" else self.records.place(matched)
+            place = records.test_sets.places[matched] if reason == "contaminated" else records.place(matched)
             entry |= {"detail": DETAILS[reason].format(record_at(**place)), "matched": place}
-        return entry | {"record_hash": int(self.records.hashes[record])}
+        return entry | {"record_hash": int(records.hashes[record])}
 
     def _what_took(self, which: slice) -> str:
         counts = self.counts(which) | {"held out": int(self.held_out[which].sum())}
         listed = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
         return listed and f" ({listed})"
+
+
+class Supply:
+    """A source gives its shuffled items in rounds, so that none appears again before all have appeared.
+
+    `items`, `trained` and `done` have an entry for each sample: its item's place in the shuffle, its trained tokens,
+    and how often the run has trained it. Those appearances are used up, and count for nothing here.
+    """
+
+    def __init__(self, repeat: Fraction, items: np.ndarray, trained: np.ndarray, done: np.ndarray) -> None:
+        self._items, self._trained, self._done = items, trained, done
+        self._times = np.zeros(items.max(initial=-1) + 1, np.int64)
+        self.most, self.tokens = self._repeated(repeat), self.tokens_within(repeat)
+
+    def take(self, room: int) -> np.ndarray:
+        """Take up to so many tokens more, as nearly as is easy. Returns how often each item has appeared by now."""
+        for round in range(self.most.max(initial=0)):
+            waiting = np.flatnonzero((self._times == round) & (self.most > round))
+            tokens = np.bincount(self._items, self._trained * (self._done <= round)).astype(np.int64)
+            for _ in range(MOST_TOP_UPS):  # take items until one does not fit, then go on with those that still do
+                if not len(waiting := waiting[tokens[waiting] <= room]):
+                    break
+                taken = waiting[tokens[waiting].cumsum() <= room]
+                self._times[taken] += 1
+                room, waiting = room - int(tokens[taken].sum()), waiting[len(taken) :]
+            if self._times.min() == round:
+                break
+        return self._times
+
+    def repeat_for(self, tokens: int) -> Fraction | None:
+        """The least `repeat`, in hundredths, that would give so many tokens."""
+        repeats = range(100 * MAX_REPEAT + 1)
+        least = bisect_left(repeats, tokens, key=lambda repeat: self.tokens_within(Fraction(repeat, 100)))
+        return Fraction(least, 100) if least in repeats else None
+
+    def tokens_within(self, repeat: Fraction) -> int:
+        return int(np.maximum(self._repeated(repeat)[self._items] - self._done, 0) @ self._trained)
+
+    def _repeated(self, repeat: Fraction) -> np.ndarray:
+        """How often each item may appear. With a fraction, the first ones appear once more."""
+        count = len(self._times)
+        return int(repeat) + (np.arange(count) < int(count * (repeat % 1) + Fraction(1, 2)))
+
+
+def seeded_order(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """A shuffle by content, so that an item which is added leaves the others in their order."""
+    earlier_twins = places_in(np.unique(hashes, return_inverse=True)[1])  # or twins would be picked together
+    return np.argsort(scrambled(hashes + earlier_twins.astype(np.uint64), f"order {seed}"), kind="stable")
+
+
+def largest_mixture(most: list[int], shares: list[Fraction]) -> tuple[list[int], int]:
+    """Each source's tokens, if it can give at most `most`, and the source that limits the mixture."""
+    sharing = [index for index, share in enumerate(shares) if share]
+    limiting = min(sharing, key=lambda index: most[index] / shares[index])
+    return [int(most[limiting] * share / shares[limiting]) for share in shares], limiting

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,9 +13,8 @@ from packer.arrays import first_alike, offsets_of, ranges_of
 from packer.audit.find.texts import FEWEST_WORDS, Spans, Words, mixed, words_of
 from packer.errors import InvalidRecord, OfNoUse, PackerError, record_at
 from packer.mix.recipe import Recipe
-from packer.mix.sources import Found, Run, find
+from packer.mix.sources import Found
 from packer.model import Conversation, Json, PlainText, Role
-from packer.options import Settings
 from packer.read.chunks import read_chunks, records_of
 from packer.read.fields import ANSWER, LABEL, MEDIA, PREFERENCE, PROMPT, plain_key
 from packer.read.records import parse_record
@@ -29,66 +28,49 @@ NO_QUESTION = frozenset((*ANSWER, *LABEL, *MEDIA, *PREFERENCE))
 JOINED = (*PROMPT, "context")  # the fields that a layout may join into one message
 
 
-@dataclass
-class TestSets:
-    texts: list[str]
-    places: list[Json]  # the source and the line of each
-    warnings: list[str]
-
-    @cached_property
-    def questions(self) -> "TestQuestions | None":
-        return TestQuestions(self.texts) if self.texts else None
-
-
 class TestRecord(NamedTuple):
     messages: tuple[str, ...]  # the user's
     fields: dict[str, str]  # by plain key and in order, if the first message joins several
     place: Json
 
 
-def find_test_set(run: Run, number: int) -> Found:
-    keys, entry = ("decontaminate", number), run.recipe.test_sets[number]
-    with run.recipe.at(*keys):
-        settings = Settings.checked(**{key: value for key, value in entry.items() if key != "path"})
-    return find(run, keys, [entry["path"]], settings)
+class TestSets:
+    """The texts to look for, and the file and the line of each."""
 
+    def __init__(self, recipe: Recipe, test_sets: list[Found]) -> None:
+        self.texts: list[str] = []
+        self.places: list[Json] = []
+        self.warnings = [warning for found in test_sets for warning in found.warnings]
+        for number, found in enumerate(test_sets):
+            with recipe.at("decontaminate", number):
+                if not (records := list(self._read(found))):
+                    raise PackerError("the test set holds no record.", "Check that it is not empty.")
+            for text, place in _texts_to_find(records):
+                self.texts.append(text)
+                self.places.append(place)
 
-def read_questions(recipe: Recipe, test_sets: list[Found]) -> TestSets:
-    texts: list[str] = []
-    places: list[Json] = []
-    warnings: list[str] = []
-    for number, found in enumerate(test_sets):
-        records, settings = [], found.settings
-        warnings += found.warnings
-        columns = {name: paths for name, paths in settings.columns.items() if name in ("messages", "prompt", "text")}
-        with recipe.at("decontaminate", number):
-            reading = replace(settings, columns=columns).reading(warnings)
-            for chunk in read_chunks(found.files, reading, workers_see_files=False):
-                for record in records_of(chunk):
-                    try:
-                        messages = _messages_of(record.value, columns)
-                    except (InvalidRecord, OfNoUse) as error:
-                        raise PackerError(
-                            f"{record_at(record.source, record.line)}: {error.detail}",
-                            "Fix the record, or name its question, as in `{path: FILE, columns: {prompt: FIELD}}`.",
-                        ) from None
-                    place = {"source": record.source, "line": record.line}
-                    records.append(TestRecord(messages, _fields_of(record.value, messages[0]), place))
-            if not records:
-                raise PackerError("the test set holds no record.", "Check that it is not empty.")
-        for text, place in _texts_to_find(records):
-            texts.append(text)
-            places.append(place)
-    return TestSets(texts, places, warnings)
+    @cached_property
+    def questions(self) -> "TestQuestions | None":
+        return TestQuestions(self.texts) if self.texts else None
+
+    def _read(self, found: Found) -> Iterator[TestRecord]:
+        columns = {name: its for name, its in found.settings.columns.items() if name in ("messages", "prompt", "text")}
+        reading = replace(found.settings, columns=columns).reading(self.warnings)
+        for chunk in read_chunks(found.files, reading, workers_see_files=False):
+            for source, line, _, value in records_of(chunk):
+                try:
+                    messages = _messages_of(value, columns)
+                except (InvalidRecord, OfNoUse) as error:
+                    way_out = "Fix the record, or name its question, as in `{path: FILE, columns: {prompt: FIELD}}`."
+                    raise PackerError(f"{record_at(source, line)}: {error.detail}", way_out) from None
+                yield TestRecord(messages, _fields_of(value, messages[0]), {"source": source, "line": line})
 
 
 def _fields_of(record: Any, message: str) -> dict[str, str]:
-    if not isinstance(record, dict):
-        return {}
-    texts = {plain_key(key): value for key, value in record.items() if value and isinstance(value, str)}
+    texts = {plain_key(key): value for key, value in record.items()} if isinstance(record, dict) else {}
     fields, rest = {}, message + "\n\n"
-    while name := next((name for name in JOINED if name in texts and rest.startswith(texts[name] + "\n\n")), None):
-        fields[name] = texts.pop(name)
+    while name := next((name for name in JOINED if texts.get(name) and rest.startswith(f"{texts[name]}\n\n")), None):
+        fields[name] = str(texts.pop(name))
         rest = rest[len(fields[name]) + 2 :]
     return fields if len(fields) > 1 and not rest else {}
 

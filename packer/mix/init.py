@@ -14,10 +14,10 @@ import yaml
 
 from packer.arguments import takes
 from packer.errors import InvalidRecord, PackerError, UsageError, plural, record_at
+from packer.mix.recipe import with_urls_shown
 from packer.mix.schema import SCHEMA_FILE
-from packer.mix.sources import with_urls_shown
-from packer.model import Conversation, Json
-from packer.options import DEFAULT_MAX_LENGTH, Init, InputSettings, Settings
+from packer.model import Conversation, Json, Preference
+from packer.options import DEFAULT_MAX_LENGTH, DEFAULT_TOKENIZER, Init, InputSettings, Settings
 from packer.plan.advice import WORTH_SAYING_PERCENT
 from packer.read.chunks import chunk_of, pieces_of
 from packer.read.files import Source
@@ -37,10 +37,12 @@ DROP = {
     "[duplicate]",
     "kto": "# Records with these warnings are dropped, whatever their label.\ndrop: []",
 }
+NO_PLACE = "the default model's template has no place for the tools or the reasoning in this data"
+TEMPLATE = f"\n# ChatML, since {NO_PLACE}.\n# With a model whose template has, take this out.\nchat_template: chatml"
 RECIPE = """\
 # yaml-language-server: $schema={schema}
 # Build it with: packer build {name}
-tokenizer: {tokenizer}  # your model, on the hub or in a folder
+tokenizer: {tokenizer}  # your model, on the hub or in a folder{template}
 max_length: {max_length}  # in tokens; a longer conversation loses its last turns{task}
 seed: 0
 
@@ -70,11 +72,9 @@ class Look(NamedTuple):
 
     options: Json
     records: list[Record]
+    invalid: list[tuple[Record, InvalidRecord]]
+    chats: list[Conversation]
     unread: list[str]  # keys
-
-    @property
-    def invalid(self) -> list[tuple[Record, InvalidRecord]]:
-        return [(record, record.refusal) for record in self.records if isinstance(record.refusal, InvalidRecord)]
 
 
 @takes(Init)
@@ -91,10 +91,9 @@ def init(options: Init) -> Json:
     with tempfile.TemporaryDirectory() as scratch:
         all_files = []
         for name in names:
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            files, its_warnings = find_sources([name], folder, options.split, options.subset)
+            files, its = find_sources([name], Path(tempfile.mkdtemp(dir=scratch)), options.split, options.subset)
             all_files.append(files)
-            warnings += [in_keys(warning, [name]) for warning in its_warnings]
+            warnings += map(in_keys, its)
         task = _task_of(all_files, part)
         looks = [_best_look(files, part, task) for files in all_files]
 
@@ -114,10 +113,14 @@ def init(options: Init) -> Json:
             warnings.append(f"{name}: {fault}")
         elif "columns" in look.options:
             warnings.append(f"{name}: packer guessed which fields to read. Check its `columns` in {path}.")
+    needs_chatml = options.tokenizer == DEFAULT_TOKENIZER and any(map(_has_tools_or_reasoning, looks))
+    if needs_chatml:
+        warnings.append(f"{NO_PLACE}, so {path} has `chat_template: chatml`. Take it out if your model's has.")
     text = RECIPE.format(
         schema=SCHEMA_FILE.as_uri(),
         name=visible_line(shlex.quote(path.name)),
         tokenizer=_yaml(_from(path.parent, options.tokenizer, is_model=True)),
+        template=TEMPLATE if needs_chatml else "",
         max_length=DEFAULT_MAX_LENGTH,
         task="" if task == "sft" else f"\ntask: {task}",
         sources="\n".join(lines),
@@ -135,14 +138,17 @@ def init(options: Init) -> Json:
 
 
 def _look(files: list[Source], options: Json, task: str) -> Look:
-    settings = Settings.checked(**options, task=task)
+    settings = Settings.checked(**options, task=task, chat_template="model")
     pieces = chain.from_iterable(pieces_of(file, settings.reading([])) for file in files)
     raw = list(islice((record for piece in pieces for record in piece.parse(piece)), RECORDS_LOOKED_AT))
     if not raw:
         raise PackerError(f"{files[0].name}: holds no record.", "Leave it out.")
     counts: Counter = Counter()
     records = list(parse_chunk(chunk_of(raw), settings, counts))
-    return Look(options, records, list(counts_by_name(counts, "unread:")))
+    invalid = [(record, record.refusal) for record in records if isinstance(record.refusal, InvalidRecord)]
+    contents = [its.content.sides[0] if isinstance(its.content, Preference) else its.content for its in records]
+    chats = [content for content in contents if isinstance(content, Conversation)]
+    return Look(options, records, invalid, chats, list(counts_by_name(counts, "unread:")))
 
 
 def _task_of(all_files: list[list[Source]], part: Json) -> str:
@@ -164,10 +170,14 @@ def _best_look(files: list[Source], part: Json, task: str) -> Look:
     return guessed if len(guessed.invalid) < len(plain.invalid) else plain
 
 
+def _has_tools_or_reasoning(look: Look) -> bool:
+    keys = {key for chat in look.chats for message in chat.messages for key in message}
+    return any(chat.tools for chat in look.chats) or bool(keys & {"tool_calls", "reasoning_content"})
+
+
 def _starts_alike(look: Look) -> bool:
     """Whether enough of the text is a start that another record has too, such as a system text or a list of tools."""
-    chats = [record.content for record in look.records if isinstance(record.content, Conversation)]
-    texts = sorted(str(chat.tools or "") + "".join(it["content"] or "" for it in chat.messages) for chat in chats)
+    texts = sorted(str(chat.tools or "") + "".join(it["content"] or "" for it in chat.messages) for chat in look.chats)
     common = sum(len(os.path.commonprefix(two)) for two in pairwise(texts))  # noqa: RUF071
     return 100 * common > WORTH_SAYING_PERCENT * sum(map(len, texts))
 
@@ -175,7 +185,7 @@ def _starts_alike(look: Look) -> bool:
 def _first_fault(look: Look) -> str:
     record, fault = look.invalid[0]
     count = f"{len(look.invalid):,} of the first {plural(len(look.records), 'record')}"
-    cause, way_out = error_in_keys(PackerError(fault.detail, fault.way_out), [record.source]).args
+    cause, way_out = error_in_keys(PackerError(fault.detail, fault.way_out), ()).args
     place = record_at(record.source, record.line)
     return f"{count} cannot be read, such as {place}: {cause} {way_out}, or give the source `skip_invalid: true`."
 

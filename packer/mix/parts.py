@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from packer.audit.check import check_rules
 from packer.audit.find.findings import PRETOKENIZED
@@ -16,12 +16,13 @@ from packer.options import Balance
 from packer.plan.advice import WILL_FAIL
 from packer.plan.balance import balance_folder
 from packer.plan.resume import Past
-from packer.store.disk import require_no_link
+from packer.store.disk import remove_if_empty, require_no_link
 from packer.store.manifest import MANIFEST, PARTS, fingerprint, foreign_files, in_the_way, read_manifest, verify
 from packer.store.staging import OUTPUTS, Stage, staging
-from packer.store.tokens import REJECTED, TokensFolder
+from packer.store.tokens import REJECTED
 from packer.tokenizing import require_ours
 from packer.warning_table import COMPARING, NEED_THE_TEXT
+from packer.workers import in_parallel
 
 FOLDERS = [name for name in OUTPUTS if name != REJECTED]
 
@@ -41,8 +42,10 @@ def require_free(root: Path, parts: Iterable[str], recipe: Recipe) -> None:
             raise in_the_way(root / part)
         foreign_files(root / part / "shards")  # raises if the folder is not packer's
         require_ours(root / part)
-    shards = root / "train" / "shards"
-    if "from_step" not in recipe.balance and (step := _first_step(shards)):
+    shards, step = root / "train" / "shards", None
+    with suppress(PackerError):  # a plan that is missing or damaged is no loss
+        step = read_manifest(shards)["settings"]["from_step"]
+    if step and "from_step" not in recipe.balance:
         raise PackerError(
             f"{shards}: holds the rest of a run, from step {step}, and this build would plan a new run in its place.",
             f"To go on with that run, give `from_step` and its `dp` under `balance`. To start a new one, write to "
@@ -50,39 +53,21 @@ def require_free(root: Path, parts: Iterable[str], recipe: Recipe) -> None:
         )
 
 
-def _first_step(shards: Path) -> int | None:
-    with suppress(PackerError):  # a plan that is missing or damaged is no loss
-        return read_manifest(shards)["settings"]["from_step"]
-    return None
+def balance_train(run: Run, past: Past | None) -> Json:
+    with run.recipe.at("balance"):
+        return _balance(run, "train", run.recipe.balance, past)
 
 
-def balance_part(run: Run, part: str, train: Json | None = None, past: Past | None = None) -> Json:
-    """Returns the figures of the plan.
-
-    The validation part follows `train`, the plan of the training part. If it is too small for those ranks, it is
-    planned for one.
-    """
-    run.progress(f"balancing {part}", None)
-    recipe, pool, folder, published = run.recipe, run.pool, run.stage.new / part, run.stage.root / part
-    # A validation part is read whole, each time.
-    flags = train["settings"] | {"epochs": None, "from_step": None} if train else recipe.balance
-
-    def planned(**changes: Any) -> Json:
-        figures = balance_folder(Balance.checked(dir=folder, **flags | changes, workers=pool.count, ray=pool.ray), past)
-        # The check says so itself, and only of the training part.
-        figures["warnings"] = [text for text in figures["warnings"] if not text.startswith(WILL_FAIL)]
-        del figures["out"]
-        return figures
-
-    with recipe.at("balance"):
+def balance_validation(run: Run, of_train: Json) -> Json:
+    """It has the settings of the training part, but is read whole, each time."""
+    settings = of_train | {"epochs": None, "from_step": None, "drop_last": False}
+    with run.recipe.at("balance"):
         try:
-            return planned()
+            return _balance(run, "validation", settings)
         except PackerError as error:
-            if part == "train" or isinstance(error.__cause__, OSError):
-                raise type(error)(
-                    *(text.replace(str(folder), str(published)) for text in error.args)
-                ) from error.__cause__
-            figures = planned(dp=1, drop_last=False)
+            if isinstance(error.__cause__, OSError):
+                raise
+            figures = _balance(run, "validation", settings | {"dp": 1})
             figures["warnings"].append(
                 f"the validation part cannot be balanced as the recipe says, so it has one shard with all its samples. "
                 f"{error.args[0]} Raise `validation` to get a shard for each rank."
@@ -90,32 +75,43 @@ def balance_part(run: Run, part: str, train: Json | None = None, past: Past | No
             return figures
 
 
+def _balance(run: Run, part: str, settings: Json, past: Past | None = None) -> Json:
+    """Returns the figures of the plan."""
+    run.progress(f"balancing {part}", None)
+    folder, published = run.stage.new / part, run.stage.root / part
+    options = Balance.checked(dir=folder, **settings, workers=run.pool.count, ray=run.pool.ray)
+    try:
+        figures = balance_folder(options, past)
+    except PackerError as error:
+        raise type(error)(*(text.replace(str(folder), str(published)) for text in error.args)) from error.__cause__
+    # The check says so itself, and only of the training part.
+    figures["warnings"] = [text for text in figures["warnings"] if not text.startswith(WILL_FAIL)]
+    del figures["out"]
+    return figures
+
+
 def check_train(run: Run, fates: Fates) -> list[Json]:
     """The failures of `packer check`. Those of `fail_on` come from the records, which saves reading all text again."""
     run.progress("checking train", None)
     folder, records, is_trained = run.stage.new / "train", fates.records, fates.times > 0
-    failures = list(check_rules(folder, run.recipe.gates).failures)
+    has_ids = AS_GIVEN in read_manifest(folder / "tokens")["counts"]["train_on"]
     details = []
-    for name in run.recipe.fail_on:
+    for name in run.recipe.gates.fail_on:
         has_it = records.earlier(name, is_trained) >= 0 if name in COMPARING else is_trained & records.have(name)
         if count := int(has_it.sum()):
             details.append(
                 f"{plural(count, 'record')} {'has' if count == 1 else 'have'} the warning {name}, such as "
                 f"{records.first(has_it)}. Fix the cause, or add {name} to `drop`."
             )
-    if AS_GIVEN in TokensFolder(folder).manifest["counts"]["train_on"]:
-        # A gate that could not look has not been passed.
-        details += [
-            f"{name} could not be checked in every source. {PRETOKENIZED} Or take {name} out of `fail_on`."
-            for name in run.recipe.fail_on
-            if name in NEED_THE_TEXT
-        ]
-    return failures + [{"file": str(folder / "tokens"), "rule": "fail_on", "detail": detail} for detail in details]
+        if has_ids and name in NEED_THE_TEXT:  # a gate that could not look has not been passed
+            details.append(f"{name} could not be checked in every source. {PRETOKENIZED} Or take it out of `fail_on`.")
+    of_gates = [{"file": str(folder / "tokens"), "rule": "fail_on", "detail": detail} for detail in details]
+    return check_rules(folder, run.recipe.gates).failures + of_gates
 
 
 def publish(stage: Stage, recipe: Recipe) -> None:
     """Only packer's own names are replaced, so an export or a report in a part stays."""
-    if _manifests(stage.root / "validation") and not (stage.new / "validation").exists():
+    if _folders(stage.root / "validation") and not (stage.new / "validation").exists():
         # The earlier part would hold questions that are now trained on, so it is replaced by nothing.
         for name in FOLDERS:
             (stage.new / "validation" / name).mkdir(parents=True)
@@ -132,39 +128,31 @@ def publish(stage: Stage, recipe: Recipe) -> None:
 def _clear_emptied(part: Path) -> None:
     """Remove a part that was replaced by nothing. A folder that holds a file of the user's stays."""
     with suppress(OSError):
-        if (part / REJECTED).stat().st_size or _manifests(part):
-            return
-        (part / REJECTED).unlink()
-        for name in (*FOLDERS, ""):
-            with suppress(OSError):
-                (part / name).rmdir()
+        if not ((part / REJECTED).stat().st_size or _folders(part)):
+            (part / REJECTED).unlink()
+            for name in (*FOLDERS, ""):
+                remove_if_empty(part / name)
 
 
-def output_fingerprint(root: Path) -> str:
-    """Of all that a build writes. The manifests hold the checksums of the rest."""
-    return fingerprint([read_manifest(folder) for folder in _folders(root)])
+def manifests(root: Path) -> dict[Path, Json]:
+    """Of all that a build writes. They hold the checksums of the rest."""
+    return {folder: read_manifest(folder) for part in PARTS for folder in _folders(root / part)}
 
 
-def is_unchanged(root: Path, expected: str) -> bool:
+def is_whole(root: Path, of_manifests: str) -> bool:
+    """Whether the output's manifests have this fingerprint, and its files are just those that they list."""
     try:
-        if output_fingerprint(root) != expected:
+        found = manifests(root)
+        if fingerprint(list(found.values())) != of_manifests:
             return False
-        for folder in _folders(root):
-            manifest = read_manifest(folder)
-            for file in manifest["files"]:
-                verify(folder, file)
+        for folder, manifest in found.items():
+            in_parallel(partial(verify, folder), manifest["files"])
             if folder.name == "tokens":
                 verify(folder.parent, {"name": REJECTED, "checksum": manifest["rejected_checksum"]})
-            if len(list(folder.glob("*.arrow"))) != sum(file["name"].endswith(".arrow") for file in manifest["files"]):
-                return False  # the check would now fail
+        return not any(path.suffix == ".arrow" for folder in found for path in foreign_files(folder))
     except PackerError:
         return False
-    return True
 
 
-def _folders(root: Path) -> list[Path]:
-    return [path.parent for part in PARTS for path in _manifests(root / part)]
-
-
-def _manifests(part: Path) -> list[Path]:
-    return [path for name in FOLDERS if (path := part / name / MANIFEST).exists()]
+def _folders(part: Path) -> list[Path]:
+    return [part / name for name in FOLDERS if (part / name / MANIFEST).exists()]

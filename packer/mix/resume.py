@@ -16,7 +16,8 @@ from packer.audit.find.texts import mixed
 from packer.audit.token_rules import digests
 from packer.errors import PackerError
 from packer.mix.recipe import Recipe
-from packer.mix.sources import Tokenized
+from packer.mix.records import Copy, Records
+from packer.mix.sources import Run
 from packer.model import Json
 from packer.plan.resume import Past
 from packer.store.arrow import flat, map_stream, sizes_of, view
@@ -29,10 +30,6 @@ class Begun(NamedTuple):
 
     done: np.ndarray  # how often it was trained
     picked: np.ndarray | None  # if the recipe's mixture is unchanged: for each phase, its appearances by the end of it
-
-    @property
-    def must_stay(self) -> np.ndarray:
-        return (self.done if self.picked is None else self.picked[-1]) > 0
 
 
 def past_of(recipe: Recipe, part: Path) -> Past | None:
@@ -53,10 +50,12 @@ def past_of(recipe: Recipe, part: Path) -> Past | None:
     return past
 
 
-def begun_in(past: Past, recipe: Recipe, sources: list[Tokenized], made_from: Json) -> Begun:
+def begun_in(past: Past | None, recipe: Recipe, records: Records, made_from: Json) -> Begun:
     """`made_from` has the keys of the new manifest that say what decides the mixture."""
+    if past is None:
+        return Begun(np.zeros(len(records.owner), np.int16), None)
     tokens = TokensFolder(past.shards.root)
-    new = [(its.name, 0, map_stream(its.path / file["name"])[0]) for its in sources for file in its.files]
+    new = [(its.name, 0, map_stream(its.path / file["name"])[0]) for its in records.sources for file in its.files]
     old = ((file["source"], file["copy"], batch) for file, batch in zip(tokens.files, tokens.batches(), strict=True))
     keys, old_keys = _keys(new), _keys(old)
     order = np.argsort(keys)
@@ -71,7 +70,7 @@ def begun_in(past: Past, recipe: Recipe, sources: list[Tokenized], made_from: Js
         picked = np.stack([times(phases <= phase) for phase in range(len(recipe.phases))])
         return Begun(times(past.is_trained), picked)
 
-    is_trained = trained_before_change(past, recipe)
+    is_trained = _trained_before_change(past, recipe)
     if len(lost := np.flatnonzero(is_trained & ~is_found)):
         raise recipe.fault(
             ("sources", tokens.source_of(int(lost[0]))),
@@ -82,7 +81,15 @@ def begun_in(past: Past, recipe: Recipe, sources: list[Tokenized], made_from: Js
     return Begun(times(is_trained), None)
 
 
-def trained_before_change(past: Past, recipe: Recipe) -> np.ndarray:
+def remix_if_changed(past: Past, run: Run, begun: Begun, copies: Iterable[Copy]) -> None:
+    """Tell the plan which of the new tokens/ the run has trained. Those are the first copies of each sample."""
+    is_same = TokensFolder(run.stage.new / "train").fingerprint == past.shards.manifest["tokens_fingerprint"]
+    if begun.picked is None or not is_same:
+        _trained_before_change(past, run.recipe)
+        past.remix(np.concatenate([begun.done[copy.samples][copy.is_chosen] > copy.number for copy in copies]))
+
+
+def _trained_before_change(past: Past, recipe: Recipe) -> np.ndarray:
     if max(past.shards.settings["epochs"], recipe.balance.get("epochs", 1)) > 1:
         raise recipe.fault(
             ("balance", "from_step"),

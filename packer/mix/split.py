@@ -77,11 +77,11 @@ class Questions(NamedTuple):
 
 def held_out(
     asked: Asked, groups: np.ndarray, sources: np.ndarray, share: Fraction, seed: int, trained: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each record: whether it is held out, and whether its family is too large for that.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each record: whether it is held out, whether its family is too large for that, and whether it is too late.
 
-    `asked` is by record, and has a hash for each. Records with the same number in `groups` are one family too.
-    The families of the records that are `trained` already are not held out.
+    It is too late for a family that is drawn, but has a record that is `trained` already. `asked` is by record, and has
+    a hash for each. Records with the same number in `groups` are one family too.
     """
     questions = questions_of(asked, sources)
     families = families_of(questions, groups)
@@ -97,7 +97,7 @@ def held_out(
     is_free = ~too_large & ~np.isin(families, families[trained])
     # With few families, chance alone often draws none. The one that a larger share would draw first is taken then.
     least = lots[is_free].min(initial=1) if share * len(lots) >= 1 else 0
-    return is_free & (lots <= max(float(share), least)), too_large
+    return is_free & (lots <= max(float(share), least)), too_large, ~is_free & ~too_large & (lots <= float(share))
 
 
 def unwrapped(asked: Asked, clauses: Clauses) -> Asked:

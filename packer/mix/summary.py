@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from packer.errors import plural
+from packer.mix import cache
 from packer.mix.choose import BUDGET_PERCENT, Fates
 from packer.mix.recipe import Recipe
 from packer.mix.sources import Run
@@ -13,6 +14,7 @@ from packer.model import Json
 from packer.store.manifest import read_manifest
 from packer.store.tokens import TokensFolder
 from packer.tokenizing.summary import warning_on
+from packer.wording import in_keys
 
 SHARE_POINTS = 0.5  # how far a share may be off with no warning
 
@@ -49,26 +51,25 @@ def _by_phase(recipe: Recipe, fates: Fates, plan: Json) -> list[Json]:
     for phase, ends, start in zip(recipe.phases, fates.ends, starts, strict=True):
         times, before = np.maximum(ends - before, 0), np.maximum(ends, before)
         trained = [records.totals(times, its)["trained_tokens"] for its in records.samples_by_source]
-        shares = {its.name: tokens / max(sum(trained), 1) for its, tokens in zip(recipe.sources, trained, strict=True)}
+        shares = {name: tokens / max(sum(trained), 1) for name, tokens in zip(recipe.sources, trained, strict=True)}
         phases.append({"budget": phase.tokens, "first_step": start, "trained_tokens": sum(trained), "shares": shares})
     return phases
 
 
-def result_of(
-    run: Run, fates: Fates, figures: Json, plans: Json, failures: list[Json], of_test_sets: list[str]
-) -> Json:
-    sources = fates.records.sources
-    phases = _by_phase(run.recipe, fates, plans["train"])
-    warnings = _source_warnings(fates) + of_test_sets + _phase_warnings(run.recipe, fates, phases)
-    warnings += _mixture_warnings(run.recipe, fates, figures)
+def result_of(run: Run, fates: Fates, figures: Json, plans: Json, failures: list[Json], serving: Json) -> Json:
+    recipe, sources = run.recipe, fates.records.sources
+    phases = _by_phase(recipe, fates, plans["train"])
+    warnings = _source_warnings(fates) + fates.records.test_sets.warnings + _phase_warnings(recipe, fates, phases)
+    warnings += _mixture_warnings(recipe, fates, figures)
     warnings += [warning for plan in plans.values() for warning in plan.pop("warnings")]
-    left_out = {part: _in_no_shard(run.stage.new / part) for part, plan in plans.items() if plan["dropped"]}
+    left_out = _in_no_shard(run.stage.new / "train")
     for source in sources:
-        its = {part: dict(counts[source.name]) for part, counts in left_out.items() if source.name in counts}
-        figures[source.name] |= {"in_no_shard": its, "reused": source.reused}
+        in_no_shard = {"train": dict(left_out[source.name])} if source.name in left_out else {}
+        figures[source.name] |= {"in_no_shard": in_no_shard, "reused": source.reused}
     return {
+        "out": str(run.stage.root),
         "ok": not failures,
-        "failures": failures,
+        "failures": [failure | {"detail": in_keys(failure["detail"])} for failure in failures],
         "sources": figures,
         "phases": phases,
         "limited_by": fates.limited_by,
@@ -77,17 +78,20 @@ def result_of(
         **{key: sources[0].summary[key] for key in ("added_tokens", "embedding_size")},
         "image_files": sum(source.summary["image_files"] for source in sources),
         "up_to_date": False,
-        "warnings": warnings,
+        "warnings": list(map(in_keys, warnings)),
+        "generation_config": serving["generation_config"],
+        "model_needs": list(map(in_keys, serving["model_needs"])),
+        "cache": str(cache.home()),
     }
 
 
 def _in_no_shard(part: Path) -> dict[str, Counter]:
-    """By source and reason, the samples of a part that `balance` left out."""
+    """By source and reason, the samples that `balance` left out."""
     tokens = TokensFolder(part)
     counts: dict[str, Counter] = defaultdict(Counter)
     for reason, ids in read_manifest(part / "shards")["dropped"].items():
-        for index in np.searchsorted(tokens.starts, ids, "right") - 1:
-            counts[tokens.files[index]["source"]][reason] += 1
+        for sample in ids:
+            counts[tokens.source_of(sample)][reason] += 1
     return counts
 
 
@@ -128,15 +132,20 @@ def _phase_warnings(recipe: Recipe, fates: Fates, phases: list[Json]) -> list[st
 
 def _mixture_warnings(recipe: Recipe, fates: Fates, figures: dict[str, Json]) -> list[str]:
     warnings = []
-    if count := int(fates.never_held_out.sum()):
+    if count := int(fates.too_large.sum()):
         warnings.append(
             f"{count:,} records share questions or groups with so many others that they would not fit in the "
-            f"validation part, such as {fates.records.first(fates.never_held_out)}. None of them is held out."
+            f"validation part, such as {fates.records.first(fates.too_large)}. None of them is held out."
         )
-    for source in recipe.sources:
-        if not figures[source.name]["kept"]:
-            why = "rejected.jsonl has the reasons" if figures[source.name]["dropped"] else "all were held out"
-            warnings.append(f"{source.name}: none of its records is trained on; {why}.")
-    if recipe.validation and not any(source["held_out"] for source in figures.values()):
+    if count := int(fates.too_late.sum()):
+        warnings.append(
+            f"the validation part lacks {plural(count, 'record')}, such as {fates.records.first(fates.too_late)}, "
+            "since the run has trained on the same questions. Keep `validation` as it was when the run began."
+        )
+    for name, source in figures.items():
+        if not source["kept"]:
+            why = "rejected.jsonl has the reasons" if source["dropped"] else "all were held out"
+            warnings.append(f"{name}: none of its records is trained on; {why}.")
+    if recipe.validation and not fates.held_out.any():
         warnings.append("no record was held out, so there is no validation part. Raise `validation`.")
     return warnings

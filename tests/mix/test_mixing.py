@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packer.mix.supply import Supply, largest_mixture, repeated, seeded_order
+from packer.mix.choose import Supply, largest_mixture, seeded_order
 
 HASHES = np.arange(10_000, dtype=np.uint64)
 REPEATS = st.fractions(Fraction(1, 10), 4, max_denominator=10)
@@ -12,7 +12,9 @@ REPEATS = st.fractions(Fraction(1, 10), 4, max_denominator=10)
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=30), REPEATS, st.fractions(0, 1))
 def test_cutting_down_takes_in_turn_each_item_that_still_fits(tokens, repeat, part):
-    tokens, most = np.array(tokens), repeated(len(tokens), repeat)
+    tokens = np.array(tokens)
+    supply = Supply(repeat, np.arange(len(tokens)), tokens, 0 * tokens)
+    most = supply.most
     room = target = int(part * int(most @ tokens))
     expected = [0] * len(tokens)
     for round in range(4):
@@ -22,9 +24,7 @@ def test_cutting_down_takes_in_turn_each_item_that_still_fits(tokens, repeat, pa
                 room -= size
         if min(expected) <= round:
             break
-    supply = Supply(len(tokens), repeat, np.arange(len(tokens)), tokens, 0 * tokens)
-    supply.take(target)
-    assert supply.times.tolist() == expected
+    assert supply.take(target).tolist() == expected
 
 
 @given(st.lists(st.tuples(st.integers(1, 10**12), REPEATS), min_size=1, max_size=5))

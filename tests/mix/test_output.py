@@ -14,10 +14,10 @@ from packer import PackerError
 from packer.cli import output
 from packer.cli.app import app
 from packer.mix import write
-from packer.mix.cache import Cache
+from packer.mix.cache import fetch, store
 from packer.read import chunks
 from packer.store import staging
-from packer.store.manifest import describe_files, read_manifest, write_manifest
+from packer.store.manifest import read_manifest, write_manifest
 from packer.tokenizing import chunk
 from tests.mix.support import built, chats, write_recipe
 from tests.support import SAMPLES, assistant, chat, contents, user, write_jsonl
@@ -65,7 +65,6 @@ def test_the_bytes_depend_on_no_place_no_cache_and_no_number_of_workers(tmp_path
 
     shutil.rmtree(cache)
     monkeypatch.chdir(tmp_path / "there")
-    monkeypatch.setattr(write, "TOKENS_WORTH_A_POOL", 0)
     packer.build("recipe.yaml", workers=2)
     assert contents(tmp_path / "there/packed") == expected
 
@@ -95,6 +94,17 @@ def test_other_shares_judge_nothing_again(tmp_path, monkeypatch):
     assert not result["up_to_date"] and result["sources"]["a"]["share"] < 0.3
 
 
+def test_other_shares_write_only_the_files_of_tokens_that_change_or_are_damaged(tmp_path, monkeypatch):
+    built(tmp_path, SOURCES, **KEYS)
+    changed = SOURCES | {"b": SOURCES["b"] | {"share": 0.3}}
+    built(tmp_path / "fresh", changed, **KEYS)
+    (tmp_path / "out/validation/tokens/00000000.arrow").write_bytes(b"x")
+    written, samples_of = [], write._samples_of
+    monkeypatch.setattr(write, "_samples_of", lambda *task: written.append(task[0].source.name) or samples_of(*task))
+    built(tmp_path, changed, **KEYS)
+    assert written == ["b", "a"] and contents(tmp_path / "out") == contents(tmp_path / "fresh/out")
+
+
 def test_no_cached_judgement_outlives_what_it_read(tmp_path, monkeypatch):
     """Each recipe differs from an earlier one in one thing that near duplicates or the split depend on."""
     text = " ".join(f"word{number}" for number in range(60))
@@ -114,7 +124,7 @@ def test_no_cached_judgement_outlives_what_it_read(tmp_path, monkeypatch):
     for sources, change in recipes:
         built(tmp_path / "cached", sources, **keys | change)
         with monkeypatch.context() as patch:
-            patch.setattr(Cache, "array", lambda self, key, scratch, compute: compute())
+            patch.setattr("packer.mix.cache.array", lambda question, scratch, compute: compute())
             shutil.rmtree(tmp_path / "fresh", ignore_errors=True)
             built(tmp_path / "fresh", sources, **keys | change)
         assert contents(tmp_path / "cached/out") == contents(tmp_path / "fresh/out"), change
@@ -146,7 +156,7 @@ def test_a_rebuild_writes_nothing_unless_the_input_or_the_output_changed(tmp_pat
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, cache):
     built(tmp_path / "first", SOURCES, **KEYS)
-    for path in [*cache.glob("*/*.arrow"), *cache.glob("*/*.np?")]:
+    for path in set(cache.glob("*/*")) - set(cache.glob("*/*.json*")):
         path.write_bytes(path.read_bytes()[:-9] + b"\1" * 9)
     assert reused(built(tmp_path / "second", SOURCES, **KEYS)) == []
     assert reused(built(tmp_path / "third", SOURCES, **KEYS)) == ["a", "b"]
@@ -173,18 +183,17 @@ def test_a_build_needs_nothing_more_of_the_cache_once_it_has_a_source(tmp_path, 
 def entry(folder, data):
     folder.mkdir()
     (folder / "data").write_bytes(data)
-    write_manifest(folder, "test", {"files": describe_files(folder)})
     return folder
 
 
 def test_the_cache_keeps_to_its_size_and_loses_first_what_was_used_longest_ago(tmp_path, cache, monkeypatch):
     monkeypatch.setenv("PACKER_CACHE_GB", "0.000035")
     for time, key in enumerate("abc"):
-        Cache().store(key, entry(tmp_path / key, bytes(10_000)))
+        store(key, entry(tmp_path / key, bytes(10_000)), {})
         os.utime(cache / key, (time, time))
-    assert Cache().fetch("a", tmp_path / "used")
-    Cache().store("d", entry(tmp_path / "d", bytes(10_000)))
-    Cache().store("e", entry(tmp_path / "e", bytes(40_000)))
+    assert fetch("a", tmp_path / "used")
+    store("d", entry(tmp_path / "d", bytes(10_000)), {})
+    store("e", entry(tmp_path / "e", bytes(40_000)), {})
     assert sorted(path.name for path in cache.iterdir()) == ["a", "c", "d"]
 
 
@@ -193,8 +202,8 @@ def test_builds_that_share_a_small_cache_get_an_entry_whole_or_not_at_all(tmp_pa
 
     def use(number):
         key, folder = "abc"[number % 7 % 3], tmp_path / str(number)
-        if not (is_hit := Cache().fetch(key, folder)):
-            Cache().store(key, entry(folder, key.encode() * 10_000))
+        if not (is_hit := fetch(key, folder) is not None):
+            store(key, entry(folder, key.encode() * 10_000), {})
         assert (folder / "data").read_bytes() == key.encode() * 10_000
         return is_hit
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import packer
 from packer.errors import PackerError
-from packer.mix.supply import Supply
+from packer.mix.choose import Supply
 from packer.store.shards import ShardsFolder
 from packer.train.order import Position, position_in, state_of, steps_of_epoch
 from tests.mix.support import built, chats, places, sentence
@@ -107,11 +107,10 @@ def test_the_repeat_that_is_named_is_the_least_that_fills(samples, need):
     tokens, done = np.array(samples).T
 
     def given_with(repeat):
-        supply = Supply(len(tokens), Fraction(round(100 * repeat), 100), np.arange(len(tokens)), tokens, done)
-        supply.take(10**6)
-        return np.maximum(supply.times - done, 0) @ tokens
+        supply = Supply(Fraction(round(100 * repeat), 100), np.arange(len(tokens)), tokens, done)
+        return np.maximum(supply.take(10**6) - done, 0) @ tokens
 
-    repeat = Supply(len(tokens), Fraction(1), np.arange(len(tokens)), tokens, done).repeat_for(need + 1)
+    repeat = Supply(Fraction(1), np.arange(len(tokens)), tokens, done).repeat_for(need + 1)
     assert given_with(repeat - Fraction(1, 100)) <= need < given_with(repeat)
 
 
@@ -121,7 +120,7 @@ def test_the_repeat_that_is_named_is_the_least_that_fills(samples, need):
 )
 def test_the_repeats_that_an_error_names_fill_the_budget(budget, shares, tmp_path):
     sources = {"a": {"data": chats(30), **shares}, "b": {"data": chats(50, 1), **shares}}
-    with pytest.raises(PackerError, match=r"recipe.yaml:3: `sources.a` is to give") as error:
+    with pytest.raises(PackerError, match=r"recipe.yaml:3: `sources.a` cannot fill its part") as error:
         built(tmp_path, sources, **budget)
     for name, repeat in re.findall(r"(\w) `repeat: ([\d.]+)`", str(error.value)):
         sources[name]["repeat"] = float(repeat)
@@ -189,6 +188,17 @@ def test_a_new_source_neither_brings_back_a_trained_record_nor_holds_it_out(tmp_
     assert not {sample[2] for sample in times(past)} & {sample[2] for sample in times(trained(tmp_path))}
     held_out = {(line - 1) % 60 + 1 for _, line in places(tmp_path / "out/validation")}
     assert held_out and not held_out & {sample[1] for sample in times(past)}
+
+
+def test_a_new_split_in_mid_run_says_what_the_validation_part_lacks(tmp_path):
+    sources, validation = {"a": chats(80)}, {"share": 0.3, "seed": 1}
+    whole = built(tmp_path, sources, validation=validation)["sources"]["a"]["held_out"]
+    built(tmp_path, sources, validation=0.3, balance=BALANCE, **LENIENT)
+    keys = LENIENT | {"balance": BALANCE | {"from_step": 4}}
+    assert not built(tmp_path, sources, validation=0.3, **keys)["warnings"]
+    result = built(tmp_path, sources, validation=validation, **keys)
+    lacking = whole - result["sources"]["a"]["held_out"]
+    assert result["warnings"][0].startswith(f"the validation part lacks {lacking} records")
 
 
 def test_a_change_that_loses_track_of_the_trained_samples_is_refused(tmp_path):

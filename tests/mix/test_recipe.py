@@ -17,7 +17,7 @@ from packer.mix.recipe import Recipe
 from packer.mix.schema import SCHEMA_FILE, recipe_schema
 from packer.options import RecipeKeys
 from tests.mix.support import chats, places, write_recipe
-from tests.support import ROOT, SAMPLES, contents, write_jsonl
+from tests.support import ROOT, SAMPLES, assistant, call, chat, contents, user, write_jsonl
 
 SCHEMA = recipe_schema()
 OF_A_SOURCE = SCHEMA["properties"]["sources"]["additionalProperties"]["anyOf"][1]["properties"]
@@ -31,7 +31,7 @@ FAULTS = [
     (START + "zzz: 1", 4, "The keys are tokenizer, "),
     (START + "dp: 8", 4, "It belongs under `balance`."),
     (START + "  b: {path: b, chat_template: moss}", 4, "It belongs at the top"),
-    (START + "workers: 2", 4, "Pass --workers to `packer build`"),
+    (START + "workers: 2", 4, "among the flags of `packer build`"),
     (START + "validation: 5", 4, "`validation` is 5; it must be a number of at least 0 and below 1."),
     (START + "validation: .nan", 4, "it must be a number"),
     (START + "max_length: true", 4, "it must be a whole number"),
@@ -44,7 +44,7 @@ FAULTS = [
     (START + "  b: {path: b, repeat: 0}", 4, "it must be a number above 0"),
     (START + "  a: b.jsonl", 4, "is given twice, first on line 3"),
     (START + "balance: {group_by: id}", 3, "Add `keep: [id]`"),
-    (START + "balance: {drop_incomplete: true}", 4, "needs `group_by`"),
+    (START + "balance: {drop_incomplete: true}", 4, "needs `balance.group_by`"),
     (START + "  b: missing.jsonl", 4, "missing.jsonl: no such file or folder."),
     (START + "decontaminate:\n- a.jsonl\n- missing.jsonl", 6, "missing.jsonl: no such file or folder."),
     (START + "seed: 1: 2", 4, "is not valid YAML"),
@@ -79,9 +79,9 @@ def test_yaml_is_read_as_its_writer_means_it(tmp_path):
         "sources:\n  2024: &first {path: a, limit: 5, system: Ho.}\n  no: {<<: *first, path: b}\n  c: c\n"
     )
     recipe = Recipe(tmp_path / "r.yaml")
-    assert (float(recipe.validation), recipe.settings.date, recipe.drop) == (0.01, "2025-01-02", ["duplicate"])
-    found = [(source.name, source.keys.path, source.keys.limit, source.settings.system) for source in recipe.sources]
-    assert found == [("2024", ["a"], 5, "Ho."), ("no", ["b"], 5, "Ho."), ("c", ["c"], None, "Hi.")]
+    assert (float(recipe.validation), recipe.settings.date, recipe.keys.drop) == (0.01, "2025-01-02", ["duplicate"])
+    assert [(name, its.limit) for name, its in recipe.sources.items()] == [("2024", 5), ("no", 5), ("c", None)]
+    assert [(*its.paths, its.settings.system) for its in recipe.inputs] == [("a", "Ho."), ("b", "Ho."), ("c", "Hi.")]
 
 
 def test_the_schema_file_is_current_and_valid():
@@ -189,6 +189,16 @@ def test_the_encoding_that_init_is_given_goes_into_the_recipe_and_reads_the_sour
     assert packer.inspect(tmp_path / "out/train", search="Egy őz.")["samples"]
 
 
+@pytest.mark.parametrize("message", [call("f", x=1), assistant("A.", reasoning_content="Hm."), assistant("A.")])
+def test_init_gives_the_default_model_a_template_for_tools_and_reasoning(message, tmp_path):
+    data, is_plain = write_jsonl(tmp_path / "a.jsonl", [chat(user("Q?"), message)]), message == assistant("A.")
+    assert (not packer.init(data, out=tmp_path / "r.yaml")["warnings"]) == is_plain
+    assert Recipe(tmp_path / "r.yaml").settings.chat_template == ("model" if is_plain else "chatml")
+    assert packer.build(tmp_path / "r.yaml", out=tmp_path / "out", workers=1)["ok"]
+    packer.init(data, out=tmp_path / "other.yaml", tokenizer="Qwen/Qwen3-0.6B")
+    assert Recipe(tmp_path / "other.yaml").settings.chat_template == "model"
+
+
 def test_init_sees_that_data_is_of_preferences(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi?", "chosen": "Hello.", "rejected": "No."}])
     assert packer.init(data, out=tmp_path / "r.yaml")["warnings"] == []
@@ -202,7 +212,7 @@ def test_init_drops_no_bad_answer_that_preference_data_means_to_show(task, tmp_p
     labelled = [{"prompt": "Hi?", "completion": answer, "label": False} for answer in answers]
     packer.init(write_jsonl(tmp_path / "a.jsonl", pairs if task == "dpo" else labelled), out=tmp_path / "r.yaml")
     recipe = Recipe(tmp_path / "r.yaml")
-    assert recipe.settings.task == task and not {"empty_answer", "repetition"} & set(recipe.drop)
+    assert recipe.settings.task == task and not {"empty_answer", "repetition"} & set(recipe.keys.drop)
 
 
 @pytest.mark.parametrize("opening", ["", "It is "])

@@ -63,7 +63,7 @@ def test_no_question_and_no_group_is_in_both_parts(drawn, share, data):
     questions, asked = slow_questions(records, sources), asked_by(records)
     with patch.object(split, "MANY_OTHERS", MANY):
         found = split.questions_of(asked, np.array(sources))
-        is_held, _ = split.held_out(asked, groups, np.array(sources), share, 0, np.zeros(0, int))
+        is_held, *_ = split.held_out(asked, groups, np.array(sources), share, 0, np.zeros(0, int))
     openings = [
         next(message for message in its if message in asks) for its, asks in zip(records, questions, strict=True)
     ]

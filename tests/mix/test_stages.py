@@ -133,7 +133,7 @@ def test_shares_that_cannot_be_met_are_reported(tmp_path):
     first, second, *_ = built(tmp_path, sources)["warnings"]
     assert "add up to 10" in first and "and not 90.0%" in second
     sources["b"]["data"] = chats(1)
-    with pytest.raises(PackerError, match=r"`sources.b` has no record left for its share \(1 duplicate\)"):
+    with pytest.raises(PackerError, match=r"`sources.b` has too few records left for its share \(1 duplicate\)"):
         built(tmp_path, sources, drop="duplicate")
     with pytest.raises(PackerError, match=r"no record is left to train on \(1 held out\)"):
         built(tmp_path, {"a": chats(1)}, validation=0.9999)

@@ -31,12 +31,13 @@ def test_a_warning_about_the_input_reaches_the_report_of_the_part(tmp_path):
 def test_samples_that_no_shard_holds_are_counted_by_source(tmp_path, capsys):
     balance = {"dp": 2, "batch_size": 8, "drop_last": True}
     result = built(tmp_path, {"a": chats(30), "b": chats(33, 1)}, balance=balance, validation=0.4)
-    for part in ("train", "validation"):
-        folder = tmp_path / "out" / part
-        planned = {number for shard in read_shards(folder) for row in shard for number in row["sample_ids"]}
-        lacking = Counter(s["source"][0] for number, s in enumerate(read_samples(folder)) if number not in planned)
-        stated = {name: its["in_no_shard"].get(part, {}).get("last", 0) for name, its in result["sources"].items()}
-        assert lacking and lacking == Counter(stated)
+    folder = tmp_path / "out/train"
+    planned = {number for shard in read_shards(folder) for row in shard for number in row["sample_ids"]}
+    lacking = Counter(s["source"][0] for number, s in enumerate(read_samples(folder)) if number not in planned)
+    stated = {name: its["in_no_shard"].get("train", {}).get("last", 0) for name, its in result["sources"].items()}
+    assert lacking and lacking == Counter(stated)
+    held_out = sum(its["held_out"] for its in result["sources"].values())
+    assert held_out % 16 and result["validation"]["samples"] == held_out
     assert "out/train/shards/manifest.json" in printed(tmp_path, capsys)
 
 

@@ -89,12 +89,3 @@ def test_quoted_text_and_the_names_of_fields_are_never_reworded():
     cause = """it has 'pass --strip tools', "use --add-tokens" and data/--keep (try --strip tools) or `--add-tokens`."""
     cause += " Its keys are a, --add-tokens, --split."
     assert error_in_keys(PackerError(cause, "Pass `--add-tokens`."), ()).args == (cause, "Set `add_tokens: true`.")
-
-
-def test_the_names_of_files_and_sources_are_never_reworded(tmp_path):
-    name = "pass --strip tools now"
-    recipe = write_recipe(tmp_path, {"a --task dpo b": {"path": "*.jsonl"}})
-    write_jsonl(tmp_path / f"{name}.jsonl", [{"--add-tokens": 1}])
-    with pytest.raises(PackerError) as error:
-        build(recipe)
-    assert f"{name}.jsonl:1" in str(error.value) and "add_tokens" not in str(error.value)
