@@ -188,7 +188,7 @@ class Fates:
         """A phase with no shares asks more of a source once its `repeat` is higher, so the advice takes rounds."""
         most, gifts = [supply.tokens for supply in supplies], {}
         while len(short := np.flatnonzero((needs := np.sum(self._budgets(most), axis=0)) > most)):
-            for number in short:
+            for number in short.tolist():
                 if (repeat := supplies[number].repeat_for(needs[number])) is None:
                     raise self._used_up(number)
                 name, most[number] = self.records.sources[number].name, supplies[number].tokens_within(repeat)
