@@ -110,9 +110,9 @@ def _write_samples(run: Run, part: str, copies: Iterator[Copy], schema: pa.Schem
         except (KeyError, PackerError):  # it is new, or damaged
             batch = _samples_of(copy, weight, schema)
             with renamed_to(path, run.stage.scratch) as temporary:
-                write_stream(temporary, [batch])
+                file = {"checksum": write_stream(temporary, [batch]), "samples": len(batch)}
             lines = view(batch.column("line"))
-            file = {"checksum": checksum(path), "samples": len(batch), "lines": [int(lines.min()), int(lines.max())]}
+            file["lines"] = [int(lines.min()), int(lines.max())]
         place = {"source": copy.source.name, "copy": copy.number, "phase": copy.phase, "made_from": key}
         return {"name": path.name} | {name: file[name] for name in ("checksum", "samples", "lines")} | place
 
