@@ -4,40 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from packer.audit.check import check
-    from packer.audit.diff import diff
-    from packer.audit.inspect import inspect
-    from packer.audit.report import report
-    from packer.audit.stats import stats
-    from packer.errors import PackerError
-    from packer.mix import build
-    from packer.mix.init import init
-    from packer.plan.balance import balance
-    from packer.rl.dock import TransferDock
-    from packer.rl.partition import get_seqlen_balanced_partitions
-    from packer.tokenizing import tokenize
-    from packer.train.export import export
-    from packer.train.loader import ShardDataset
-    from packer.train.proof import assert_samples_apart
+    from packer.audit.check import check as check
+    from packer.audit.diff import diff as diff
+    from packer.audit.inspect import inspect as inspect
+    from packer.audit.report import report as report
+    from packer.audit.stats import stats as stats
+    from packer.errors import PackerError as PackerError
+    from packer.mix import build as build
+    from packer.mix.init import init as init
+    from packer.plan.balance import balance as balance
+    from packer.rl.dock import TransferDock as TransferDock
+    from packer.rl.partition import get_seqlen_balanced_partitions as get_seqlen_balanced_partitions
+    from packer.tokenizing import tokenize as tokenize
+    from packer.train.export import export as export
+    from packer.train.loader import ShardDataset as ShardDataset
+    from packer.train.proof import assert_samples_apart as assert_samples_apart
 
 __version__ = "0.1.0"
-__all__ = [
-    "PackerError",
-    "ShardDataset",
-    "TransferDock",
-    "assert_samples_apart",
-    "balance",
-    "build",
-    "check",
-    "diff",
-    "export",
-    "get_seqlen_balanced_partitions",
-    "init",
-    "inspect",
-    "report",
-    "stats",
-    "tokenize",
-]
 
 # Each name is imported on first use, so that the planner needs no pyarrow and the commands no torch.
 _HOMES = {
@@ -57,6 +40,7 @@ _HOMES = {
     "stats": "packer.audit.stats",
     "tokenize": "packer.tokenizing",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

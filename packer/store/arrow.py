@@ -40,13 +40,15 @@ def texts(values: Iterable[str]) -> pa.Array:
 
 
 def view(array: pa.Array) -> np.ndarray:
-    """A column of numbers as a read-only NumPy array."""
+    """A column of numbers, or of pairs of them, as a read-only NumPy array."""
+    if pa.types.is_fixed_size_list(array.type):
+        return view(array.values).reshape(-1, 2)[array.offset : array.offset + len(array)]
     dtype = np.float32 if array.type == pa.float32() else str(array.type)  # NumPy's "float" has 64 bits
     return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset : array.offset + len(array)]
 
 
 def flat(array: pa.Array) -> np.ndarray:
-    """The values of a column of lists of numbers, end to end."""
+    """The values of a column of lists, end to end."""
     offsets = view(array.offsets)
     return view(array.values)[offsets[0] : offsets[-1]]
 

@@ -37,15 +37,21 @@ from packer.arrays import offsets_of, padded, ranges_of, sums_of
 from packer.errors import PackerError
 from packer.model import NO_LOSS, Json, Plan
 from packer.options import Planning
-from packer.store.arrow import binaries, flat, lists, map_verified, numbers, sizes_of, view
+from packer.store.arrow import flat, lists, map_verified, numbers, sizes_of, texts, view
 from packer.store.images import IMAGE_SPANS, ImageStore, spans_in
 from packer.store.index import Indexed
 from packer.store.manifest import fingerprint, listed_path, read_manifest
 from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture
-from packer.store.tokens import TokensFolder, batch_weights, labels_of
+from packer.store.tokens import TokensFolder, labels_of, weights_of
 
 MAPPED_FILES = 30_000  # Linux allows a process 65,530 mappings
+GATHERED: dict[str, np.dtype] = {  # the columns of tokens/ that make a row's tokens, with the type of an entry
+    "input_ids": np.dtype("i4"),
+    "no_loss_spans": np.dtype("(2,)i4"),
+    "weighted_spans": np.dtype("(2,)i4"),
+    "span_weights": np.dtype("f4"),
+}
 TRUE_LENGTHS = "true_lengths"
 SHARED_LENGTHS = "shared_lengths"
 STEP_TRAINED_TOKENS = "step_trained_tokens"
@@ -74,23 +80,26 @@ class _TokensFile:
     def __init__(self, tokens: TokensFolder, index: int) -> None:
         self.batch = batch = tokens.batch(index, verified=False)
         self._paths = paths = batch.column("source")
-        self._only_source = tokens.files[index].get("source", "").encode()
+        self._only_source = tokens.files[index].get("source")
         if not self._only_source and paths[0] == paths[-1]:
             self._only_source = self.source(0)
-        # Arrow's own offsets, since a copy would cost every worker memory for each sample.
-        ids, spans = batch.column("input_ids"), batch.column("no_loss_spans")
-        self._ids, self._id_offsets = flat(ids), view(ids.offsets)
-        self._spans, self._span_offsets = view(spans.values.values).reshape(-1, 2), view(spans.offsets)
+        # Arrow's own memory, since a copy would grow with the samples. A memoryview is quicker to slice than an array.
+        columns = {name: batch.column(name) for name in GATHERED if name in batch.schema.names}
+        self._lists = {name: (view(its.values).data, view(its.offsets).data) for name, its in columns.items()}
+
+    def list_at(self, name: str, line: int) -> memoryview:
+        values, offsets = self._lists[name]
+        return values[offsets[line] : offsets[line + 1]]
 
     def ids(self, line: int) -> np.ndarray:
-        return self._ids[self._id_offsets[line] : self._id_offsets[line + 1]]
+        return np.frombuffer(self.list_at("input_ids", line), np.int32)
 
-    def spans(self, line: int) -> np.ndarray:
-        return self._spans[self._span_offsets[line] : self._span_offsets[line + 1]]
-
-    def source(self, line: int) -> bytes:
+    def source(self, line: int) -> str:
         """The recipe's source, or outside a build the name of the data file."""
-        return self._only_source or PurePath(self._paths[line].as_py()).name.encode()
+        return self._only_source or PurePath(self._paths[line].as_py()).name
+
+
+Places = list[tuple[_TokensFile, int]]  # the file of each sample, and its line there
 
 
 class SampleReader:
@@ -100,13 +109,18 @@ class SampleReader:
         self._starts = tokens.starts
         self._file = lru_cache(MAPPED_FILES)(lambda index: _TokensFile(tokens, index))
 
-    def places(self, samples: np.ndarray) -> list[tuple[_TokensFile, int]]:
-        """The file of each sample, and its line there."""
+    def places(self, samples: np.ndarray) -> Places:
         indexes = np.searchsorted(self._starts, samples, "right") - 1
         return list(zip(map(self._file, indexes.tolist()), (samples - self._starts[indexes]).tolist(), strict=True))
 
     def ids(self, samples: np.ndarray) -> list[np.ndarray]:
         return [file.ids(line) for file, line in self.places(samples)]
+
+
+def _gathered(places: Places, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """These samples' lists in a column, end to end, and the size of each."""
+    runs = [file.list_at(name, line) for file, line in places]
+    return np.frombuffer(b"".join(runs), GATHERED[name]), np.fromiter(map(len, runs), np.int64)
 
 
 class RowMaker:
@@ -129,37 +143,29 @@ class RowMaker:
         Tokens with no weights but 0 and 1 need no `step_weights`. Each sample leaves out its first `shared` tokens.
         """
         places = self._reader.places(samples)
-        ids = [file.ids(line) for file, line in places]
-        spans = [file.spans(line) for file, line in places]
-        lengths = np.fromiter(map(len, ids), np.int64)
-        span_counts = np.fromiter(map(len, spans), np.int64)
-        all_ids = np.concatenate(ids)
-        labels = labels_of(all_ids, lengths, np.concatenate(spans), span_counts)
-
-        own: np.ndarray | slice = slice(None)
-        if shared is not None:
-            own, lengths = ranges_of(offsets_of(lengths)[:-1] + shared, lengths - shared), lengths - shared
-        all_ids, labels = all_ids[own], labels[own]
+        ids, whole_lengths = _gathered(places, "input_ids")
+        labels = labels_of(ids, whole_lengths, *_gathered(places, "no_loss_spans"))
+        lengths = whole_lengths if shared is None else whole_lengths - shared
         seq_lengths = padded(lengths, self.pad_to)
-        if self.pad_to > 1:
-            all_ids = _pad(all_ids, lengths, seq_lengths, self.pad_id)
-            labels = _pad(labels, lengths, seq_lengths, NO_LOSS)
+        own = slice(None) if shared is None else ranges_of(offsets_of(whole_lengths)[:-1] + shared, lengths)
 
-        row_lengths = sums_of(seq_lengths, row_sizes)
+        def by_token(values: np.ndarray, filler: int) -> pa.Array:
+            values = _pad(values[own], lengths, seq_lengths, filler) if self.pad_to > 1 else values[own]
+            return lists(numbers(values, values.dtype.type), sums_of(seq_lengths, row_sizes))
+
+        kept = self.tokens.kept
         columns = {
-            "input_ids": lists(numbers(all_ids), row_lengths),
-            "labels": lists(numbers(labels), row_lengths),
+            "input_ids": by_token(ids, self.pad_id),
+            "labels": by_token(labels, NO_LOSS),
             "seq_lengths": lists(numbers(seq_lengths), row_sizes),
             "sample_ids": lists(numbers(samples, np.int64), row_sizes),
             "step": numbers(steps, np.int64),
+            own_column("sources", kept): lists(texts(file.source(line) for file, line in places), row_sizes),
         }
-        kept = self.tokens.kept
-        sources = binaries([file.source(line) for file, line in places]).view(pa.string())
-        columns[own_column("sources", kept)] = lists(sources, row_sizes)
         if step_weights is not None:
-            weights = np.concatenate([batch_weights(file.batch.slice(line, 1)) for file, line in places])
-            weights = _pad(weights[own], lengths, seq_lengths, 0)
-            columns[own_column("loss_weights", kept)] = lists(numbers(weights, np.float32), row_lengths)
+            span_weights, _ = _gathered(places, "span_weights")
+            weights = weights_of(labels, whole_lengths, *_gathered(places, "weighted_spans"), span_weights)
+            columns[own_column("loss_weights", kept)] = by_token(weights, 0)
             columns[own_column("step_weight", kept)] = numbers(step_weights, np.float64)
         if shared is not None:
             columns[own_column(SHARED_LENGTHS, kept)] = lists(numbers(shared), row_sizes)

@@ -1,14 +1,25 @@
-"""The tokens/ folder: how samples become its columns, how a finished one is read, and how a sample gets its labels.
+"""The tokens/ folder. `to_batch` makes its columns, `labels_of` gives a sample its labels, and `TokensFolder` reads it.
 
-A sample is its ids and the sorted [start, end) spans that have no loss. Nothing predicts a sample's first token, so
-that never has loss either. A token with loss has the weight 1, unless it lies in a weighted span:
+The pipeline gives a sample as ids and spans, each with an end, a role and a weight:
 
-    input_ids       [   7,    8, 9,  10,   11]
+    ids        [7, 8, 9, 10, 11]
+    span_ends  [1,      2,    3,         4,     5]
+    roles      [markup, user, reasoning, reply, markup]
+    weights    [0,      0,    1,         0.5,   0]
+
+No labels are stored. The columns name the [start, end) spans whose weight is not 1:
+
     no_loss_spans   [[0, 2], [4, 5]]
     weighted_spans  [[3, 4]]
     span_weights    [0.5]
-    labels          [-100, -100, 9,  10, -100]
-    loss_weights    [   0,    0, 1, 0.5,    0]
+
+Nothing predicts a sample's first token, so that never has loss either. A row of a shard gets:
+
+    labels        [-100, -100, 9,  10, -100]
+    loss_weights  [   0,    0, 1, 0.5,    0]
+
+The functions here work on many samples at once, laid end to end in flat arrays. `lengths` then has the number of tokens
+of each sample, and `counts` its number of spans. `lists` cuts such an array into a column, and `flat` undoes that.
 """
 
 import json
@@ -37,21 +48,22 @@ Read = TypeVar("Read")
 
 
 class Origins(NamedTuple):
-    """What the records know of their samples. Each list has an entry for each sample."""
+    """Where the samples came from. Each list has an entry for each sample."""
 
     sources: list[str]
     lines: list[int]
-    hashes: list[int]
-    full_lengths: list[int]
+    hashes: list[int]  # of the records
+    full_lengths: list[int]  # before truncation
     turns_cut: list[int]
     fields: list[Json]  # those that are kept; an empty list if there are none
 
 
 def to_batch(samples: Samples, origins: Origins, types: Json) -> pa.RecordBatch:
-    """The columns of a file of tokens/. `types` are those of the kept fields."""
+    """The columns of a file of tokens/, as docs/format.md lists them. `types` are those of the kept fields."""
     turn_ends = samples.span_ends[samples.turn_ends + samples.first_spans().repeat(samples.turn_counts)]
     warnings = np.zeros(len(samples.lengths), np.int32)
-    np.bitwise_or.at(warnings, samples.warnings[:, 0], samples.warnings[:, 2])
+    warned_samples, _, bits = samples.warnings.T
+    np.bitwise_or.at(warnings, warned_samples, bits)
     columns = {
         "input_ids": lists(numbers(samples.ids), samples.lengths),
         **_span_columns(samples),
@@ -69,25 +81,27 @@ def to_batch(samples: Samples, origins: Origins, types: Json) -> pa.RecordBatch:
 
 
 def _span_columns(samples: Samples) -> dict[str, pa.Array]:
-    """Spans with no token go, and neighbours that are alike become one."""
-    starts = samples.span_starts()
-    filled = samples.span_ends > starts
-    owners = np.arange(len(samples.lengths)).repeat(samples.span_counts)[filled]
-    starts, ends, roles = starts[filled], samples.span_ends[filled], samples.roles[filled]
+    """Spans with no token go. Neighbours with one weight become one span, and so do those with one role."""
+    starts, count = samples.span_starts(), len(samples.lengths)
+    has_tokens = samples.span_ends > starts
+    owners = np.arange(count).repeat(samples.span_counts)  # the sample of each span
+    owners, starts, ends, roles, weights = (
+        values[has_tokens] for values in (owners, starts, samples.span_ends, samples.roles, samples.weights)
+    )
 
-    def for_each_sample(values: pa.Array, spans: np.ndarray) -> pa.Array:
-        return lists(values, np.bincount(owners[spans], minlength=len(samples.lengths)))
+    def by_sample(values: pa.Array, of_spans: np.ndarray) -> pa.Array:
+        return lists(values, np.bincount(owners[of_spans], minlength=count))
 
-    first, last = _runs(samples.weights[filled], owners)
-    pairs, weights = np.stack([starts[first], ends[last]], 1), samples.weights[filled][first]
-    is_masked, is_weighted = weights == 0, (weights != 0) & (weights != 1)
-    _, role_last = _runs(roles, owners)
+    firsts, lasts = _runs(weights, owners)
+    runs, run_weights = np.stack([starts[firsts], ends[lasts]], 1), weights[firsts]
+    is_masked, is_weighted = run_weights == 0, (run_weights != 0) & (run_weights != 1)
+    _, role_lasts = _runs(roles, owners)
     return {
-        "no_loss_spans": for_each_sample(_pairs(pairs[is_masked]), first[is_masked]),
-        "weighted_spans": for_each_sample(_pairs(pairs[is_weighted]), first[is_weighted]),
-        "span_weights": for_each_sample(numbers(weights[is_weighted], np.float32), first[is_weighted]),
-        "role_ends": for_each_sample(numbers(ends[role_last]), role_last),
-        "roles": for_each_sample(numbers(roles[role_last], np.int8), role_last),
+        "no_loss_spans": by_sample(_pairs(runs[is_masked]), firsts[is_masked]),
+        "weighted_spans": by_sample(_pairs(runs[is_weighted]), firsts[is_weighted]),
+        "span_weights": by_sample(numbers(run_weights[is_weighted], np.float32), firsts[is_weighted]),
+        "role_ends": by_sample(numbers(ends[role_lasts]), role_lasts),
+        "roles": by_sample(numbers(roles[role_lasts], np.int8), role_lasts),
     }
 
 
@@ -102,24 +116,30 @@ def _runs(values: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return np.append(0, last[:-1] + 1), last
 
 
-def spans_of(batch: pa.RecordBatch, name: str = "no_loss_spans") -> tuple[np.ndarray, np.ndarray]:
-    """The spans of all samples as pairs, and how many each sample has."""
-    column = batch.column(name)
-    offsets = view(column.offsets)
-    pairs = view(column.values.values).reshape(-1, 2)
-    return pairs[offsets[0] : offsets[-1]], np.diff(offsets)
-
-
-def labels_of(ids: np.ndarray, lengths: np.ndarray, spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The labels of samples laid end to end. Sample i has `lengths[i]` of the ids and `counts[i]` of the spans."""
+def labels_of(ids: np.ndarray, lengths: np.ndarray, no_loss_spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
     starts = offsets_of(lengths)
-    span_edges = (spans + starts[:-1].repeat(counts)[:, None]).ravel()
-    sizes = np.diff(span_edges, prepend=0, append=starts[-1])
+    edges = (no_loss_spans + starts[:-1].repeat(counts)[:, None]).ravel()  # now from the start of `ids`
+    sizes = np.diff(edges, prepend=0, append=len(ids))
     is_masked = np.arange(len(sizes)) % 2 == 1  # between the edges, trained and masked runs take turns
     labels = ids.copy()
     labels[is_masked.repeat(sizes)] = NO_LOSS
     labels[starts[:-1]] = NO_LOSS
     return labels
+
+
+def weights_of(
+    labels: np.ndarray, lengths: np.ndarray, weighted_spans: np.ndarray, counts: np.ndarray, span_weights: np.ndarray
+) -> np.ndarray:
+    """The weight of each token. It is 0 where the label is -100."""
+    weights = (labels != NO_LOSS).astype(np.float32)
+    starts, ends = (weighted_spans + offsets_of(lengths)[:-1].repeat(counts)[:, None]).T
+    weights[ranges_of(starts, ends - starts)] *= span_weights.repeat(ends - starts)
+    return weights
+
+
+def spans_of(batch: pa.RecordBatch, name: str = "no_loss_spans") -> tuple[np.ndarray, np.ndarray]:
+    """The spans of all samples, and how many each sample has."""
+    return flat(batch.column(name)), sizes_of(batch.column(name))
 
 
 def batch_labels(batch: pa.RecordBatch) -> np.ndarray:
@@ -141,14 +161,10 @@ def has_weights(batch: pa.RecordBatch) -> bool:
 
 
 def batch_weights(batch: pa.RecordBatch) -> np.ndarray:
-    """The weight of each token of the samples, laid end to end. It is 0 where the label is -100."""
-    weights = (batch_labels(batch) != NO_LOSS).astype(np.float32)
-    if has_weights(batch):
-        spans, counts = spans_of(batch, "weighted_spans")
-        starts = offsets_of(sizes_of(batch.column("input_ids")))[:-1].repeat(counts) + spans[:, 0]
-        sizes = spans[:, 1] - spans[:, 0]
-        weights[ranges_of(starts, sizes)] *= flat(batch.column("span_weights")).repeat(sizes)
-    return weights
+    labels, lengths = batch_labels(batch), sizes_of(batch.column("input_ids"))
+    if not has_weights(batch):
+        return (labels != NO_LOSS).astype(np.float32)
+    return weights_of(labels, lengths, *spans_of(batch, "weighted_spans"), flat(batch.column("span_weights")))
 
 
 def sample_weights(batch: pa.RecordBatch) -> np.ndarray:
