@@ -72,6 +72,8 @@ class RemoteShards(ShardsFolder):
                 super().__init__(Path(scratch))
             except PackerError as error:
                 raise _renamed(error, Path(scratch), self.remote) from None
+        if self.tokens is not None and "recipe" not in self.tokens.manifest:
+            self.tokens = None  # only its manifest was fetched, and only a build's tells the source of each sample
         self.place = str(self.remote / "shards")
         self.root = Path("COPY")  # in advice, since only a local copy can be balanced again
 

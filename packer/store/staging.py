@@ -35,6 +35,7 @@ from packer.workers import in_parallel
 
 WORK = ".packer-work"
 READY = "ready"
+JOURNAL = "journal.json"  # what releases up to format 2 left in place of ready/
 OUTPUTS = ("rejected.jsonl", "shards", "tokenizer", "tokens")
 
 
@@ -161,6 +162,9 @@ def _working_in(work: Path) -> Iterator[None]:
         for pattern in ("*", "*/*", "*/new/*", "*/saved/*"):
             for path in work.glob(pattern):
                 require_no_link(path, f"Remove {path}.")
+        if (work / JOURNAL).exists():
+            cause = f"{work.parent}: an earlier release of packer stopped while it moved its output into place."
+            raise PackerError(cause, f"Run `packer check` of that release, or remove {work} and make the output again.")
         Stage(work.parent, work / READY)._finish()
         yield
 
@@ -192,7 +196,7 @@ def finished_folder(root: Path, name: str, job: str, command: str) -> Path:
     place = Path(os.path.abspath(root))  # noqa: PTH100  # `resolve` would follow links
     way_out = "A run stopped while it moved its output into place. Fix the cause, or copy the folder elsewhere."
     for top in (place.parent, root) if place.name in PARTS else (root,):  # a build works beside its parts
-        if os.path.lexists(top / WORK / READY / "new"):
+        if any(os.path.lexists(top / WORK / sign) for sign in (f"{READY}/new", JOURNAL)):
             with explaining_faults(root, way_out), _working_in(top / WORK):
                 pass
     if inside(root, name).is_dir():

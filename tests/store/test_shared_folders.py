@@ -60,6 +60,12 @@ def test_a_stopped_run_moves_only_packers_names_into_place(command):
     assert {Path("groups", name).read_text() for name in ("train.py", "train/notes")} == {"mine"}
 
 
+def test_what_a_release_was_moving_into_place_is_refused():
+    write("groups/.packer-work/journal.json", json.dumps({"job": "tokenize", "names": ["tokens"]}))
+    for command in ("stats groups", TOKENIZE):
+        assert "an earlier release of packer stopped" in refusal(command)
+
+
 def test_a_stopped_export_moves_only_that_export_into_place():
     write(".t.parquet.packer-work/ready/new/groups.jsonl", "theirs")
     assert run("export groups --to trl --out t.parquet --proved-apart")["status"] == 0

@@ -16,6 +16,7 @@ from packer.store.download import RemoteShards
 from packer.store.manifest import write_manifest
 from packer.store.remote import Remote
 from packer.store.upload import uploading
+from tests.promises.record import RELEASED
 from tests.store.remote.support import laid_out, objects, put, two_parts, upload_build
 from tests.support import contents, read_shards, rollout, tokenized
 
@@ -236,6 +237,12 @@ def test_a_folder_that_was_copied_up_loads_from_a_store_and_from_the_web(builds,
     web.before = lambda request: None if request.path.endswith("?sig=1") else 403
     for url in (f"{bucket}/train/", f"{web.url}/train?sig=1"):
         assert [row for batch in RemoteShards(url).batches(2) for row in batch.to_pylist()] == expected
+
+
+def test_an_older_folder_in_a_store_gives_rows_with_no_sources(bucket):
+    put(bucket, contents(RELEASED / "moss"))
+    shards = RemoteShards(bucket)
+    assert set(shards.sources(shards.batches(0)[0])) == {"unknown"}
 
 
 @pytest.mark.parametrize("part", ["", "/train"])
