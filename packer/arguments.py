@@ -12,6 +12,7 @@ import copy
 import datetime
 import inspect
 import json
+import operator
 import os
 import sys
 import textwrap
@@ -42,6 +43,7 @@ Keys = tuple[str | int, ...]  # the way to a value among others
 Part = TypeVar("Part", bound="Options")
 REQUIRED: Any = MISSING
 NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", dict: "a dict"}
+COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 # None stands for a default, but a None where packer should read or write is more likely a slip.
 PLACES = ("dir", "path", "out")
 
@@ -72,8 +74,8 @@ class Kind:
 
     @property
     def bounds(self) -> dict[str, int]:
-        bounds = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
-        return {words: bound for words, bound in bounds.items() if bound is not None}
+        bounds = zip(COMPARISONS, (self.at_least, self.above, self.at_most, self.below), strict=True)
+        return {words: bound for words, bound in bounds if bound is not None}
 
     @property
     def is_table(self) -> bool:
@@ -96,13 +98,8 @@ class Kind:
         return type(value) in {float: (int, float), Path: (str,)}.get(self.type, [dict if self.is_table else self.type])
 
     def holds(self, number: float) -> bool:
-        return (
-            abs(number) <= sys.float_info.max  # which NaN is not
-            and (self.at_least is None or number >= self.at_least)
-            and (self.above is None or number > self.above)
-            and (self.at_most is None or number <= self.at_most)
-            and (self.below is None or number < self.below)
-        )
+        is_finite = abs(number) <= sys.float_info.max  # which NaN is not
+        return is_finite and all(COMPARISONS[words](number, bound) for words, bound in self.bounds.items())
 
 
 def kinds_of(annotation: Any) -> list[Kind]:

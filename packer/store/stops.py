@@ -9,6 +9,7 @@ such tokens they have:
 """
 
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ import pyarrow as pa
 from packer.arrays import offsets_of
 from packer.model import ANSWER_ROLES, Json, Role, TokenizerFacts
 from packer.store.arrow import flat, sizes_of
-from packer.store.tokenizer import GENERATION_CONFIG
+from packer.store.tokenizer import GENERATION_CONFIG, Vocabulary
 from packer.store.tokens import TokensFolder
 
 
@@ -26,33 +27,36 @@ class Endings(NamedTuple):
     has_answers: bool
 
 
-def endings_of(tokens: TokensFolder) -> Endings:
+def endings_in(batch: pa.RecordBatch, vocabulary: Vocabulary) -> Endings:
     """The added tokens that end an answer, and the EOS if it ends a text with no roles."""
-    vocabulary, facts = tokens.vocabulary, tokens.vocabulary.facts
-    of_answers: set[str] = set()
-    of_texts: set[str] = set()
-    for index in range(len(tokens.files)):
-        for found, ids in zip((of_answers, of_texts), _last_ids(tokens.batch(index, verified=False)), strict=True):
-            found.update(vocabulary.piece(min(number, len(vocabulary) - 1)).decode(errors="replace") for number in ids)
-    stops = (of_answers | (of_texts & {facts.named_tokens.get("eos_token")})) & set(facts.added)
-    if "<|return|>" in facts.added:  # Harmony closes earlier answers as it closes a thought
-        stops.discard("<|end|>")
-    return Endings(sorted(stops), bool(of_answers))
-
-
-def _last_ids(batch: pa.RecordBatch) -> tuple[set[int], set[int]]:
-    """The distinct ids that end an answer, and those that end a text with no roles."""
     ids, roles = batch.column("input_ids"), flat(batch.column("roles"))
     samples = np.arange(batch.num_rows).repeat(sizes_of(batch.column("roles")))
     lasts = offsets_of(sizes_of(ids))[samples] + flat(batch.column("role_ends")) - 1
 
     is_said = roles != Role.markup
     samples, roles, lasts = samples[is_said], roles[is_said], lasts[is_said]
-    ends_sample = np.diff(samples, append=-1) != 0
-    is_answer = np.isin(roles, ANSWER_ROLES)
-    stops = is_answer & (ends_sample | ~np.roll(is_answer, -1))
-    # Not np.unique, whose first call imports numpy.ma, in 30 ms.
-    return set(flat(ids)[lasts[stops]].tolist()), set(flat(ids)[lasts[roles == Role.unknown]].tolist())
+    is_answer, ends_sample = np.isin(roles, ANSWER_ROLES), np.diff(samples, append=-1) != 0
+    ends_answer = is_answer & (ends_sample | ~np.roll(is_answer, -1))
+
+    def last_tokens(of_spans: np.ndarray) -> set[str]:
+        numbers = set(flat(ids)[lasts[of_spans]].tolist())  # np.unique would import numpy.ma, in 30 ms
+        return {vocabulary.piece(min(number, len(vocabulary) - 1)).decode(errors="replace") for number in numbers}
+
+    facts = vocabulary.facts
+    stops = last_tokens(ends_answer) | (last_tokens(roles == Role.unknown) & {facts.named_tokens.get("eos_token")})
+    if "<|return|>" in facts.added:  # Harmony closes earlier answers as it closes a thought
+        stops.discard("<|end|>")
+    return Endings(sorted(stops.intersection(facts.added)), bool(ends_answer.any()))
+
+
+def all_endings(parts: Iterable[Endings]) -> Endings:
+    stops, have_answers = zip(*parts, strict=True)
+    return Endings(sorted(set().union(*stops)), any(have_answers))
+
+
+def endings_of(tokens: TokensFolder) -> Endings:
+    batches = (tokens.batch(index, verified=False) for index in range(len(tokens.files)))
+    return all_endings(endings_in(batch, tokens.vocabulary) for batch in batches)
 
 
 def stop_tokens_of_model(facts: TokenizerFacts) -> list[str]:

@@ -41,7 +41,7 @@ def tokenize(options: Tokenize) -> Json:
             cause, way_out = error.args
             way_out += f", or pass --skip-invalid to list it in {root / REJECTED} and go on."
             raise PackerError(cause, way_out) from None
-        summary |= prepare_for_serving(stage.new, job)
+        summary |= prepare_for_serving(stage.new, job, summary.pop("endings"))
         require_ours(root)
         stage.publish()
     return {"out": str(root), **summary, "warnings": warnings + summary["warnings"] + _stale_shards(root)}

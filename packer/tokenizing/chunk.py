@@ -18,6 +18,7 @@ from packer.store.images import IMAGE_SPANS, Inbox, spans_column
 from packer.store.kept import merge_types, type_of
 from packer.store.manifest import checksum, code_fingerprint, fingerprint
 from packer.store.staging import Stage, renamed_to
+from packer.store.stops import endings_in
 from packer.store.tokenizer import Vocabulary
 from packer.store.tokens import Origins, to_batch, trained_counts
 from packer.tokenizing.job import Job
@@ -46,8 +47,8 @@ def tokenize_chunk(task: tuple[Job, Stage, Chunk]) -> Json:
     report["bytes"] = chunk.size
     if batch is not None:
         with renamed_to(samples_path, stage.scratch) as path:
-            write_stream(path, [batch])
-            report["checksum"] = checksum(path)
+            report["checksum"] = write_stream(path, [batch])
+        report["endings"] = endings_in(batch, _pipeline_for(job).encoder.vocabulary)
     with renamed_to(report_path, stage.scratch) as path:
         path.write_text(json.dumps({**report, "seal": fingerprint(report)}))
     return {**report, "reused": False}

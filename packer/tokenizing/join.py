@@ -14,7 +14,6 @@ from packer.model import Json
 from packer.store.arrow import map_stream, write_stream
 from packer.store.disk import link_or_copy
 from packer.store.kept import arrow_type
-from packer.store.manifest import checksum
 from packer.store.staging import Stage, renamed_to
 from packer.workers import Workers
 
@@ -75,8 +74,7 @@ def _write_file(task: _Task) -> str:
     with renamed_to(task.path, task.scratch) as path:
         # A chunk with no image lacks their column.
         table = pa.concat_tables([pa.Table.from_batches([batch]) for batch in batches], promote_options="default")
-        write_stream(path, table.combine_chunks().to_batches())
-        return checksum(path)
+        return write_stream(path, table.combine_chunks().to_batches())
 
 
 def _widened(chunk: SavedChunk, types: Json) -> pa.RecordBatch:

@@ -22,6 +22,7 @@ from packer.store.images import read_vision, write_images
 from packer.store.kept import merge_types
 from packer.store.manifest import checksum, fingerprint, write_manifest
 from packer.store.staging import Stage
+from packer.store.stops import Endings, all_endings
 from packer.store.tokenizer import read_facts
 from packer.store.tokens import REJECTED
 from packer.tokenizing.chunk import tokenize_chunk
@@ -107,6 +108,7 @@ def _write_tokens(
     warnings: list[str] = []
     types: Json = {}
     saved: list[SavedChunk] = []
+    endings: list[Endings] = []
     content, first_rejected, way_out = "", "", ""
     reading = job.settings.reading(warnings)
     chunks = read_chunks(sources, reading, workers.ray is None, read_vision(job.tokenizer_folder) is not None)
@@ -129,6 +131,7 @@ def _write_tokens(
                 rejected.write(json.dumps(entry) + "\n")
                 first_rejected = first_rejected or f" The first is {record_at(**entry)}: {entry['detail']}"
             if report["checksum"]:
+                endings.append(report["endings"])
                 path, its_types = stage.saved.absolute() / report["name"], report["types"][-1][1] if types else {}
                 saved.append(
                     SavedChunk(path, report["checksum"], report["counts"]["samples"], report["lines"], its_types)
@@ -148,6 +151,10 @@ def _write_tokens(
     body |= {"rejected_checksum": checksum(stage.new / REJECTED), "files": files}
     write_manifest(folder, "tokens", body)
     warnings += fit.warnings(counts) + warnings_of(summary, job.settings.task)
-    summary |= {"added_tokens": facts.new_tokens, "embedding_size": facts.embedding_size}
+    summary |= {
+        "added_tokens": facts.new_tokens,
+        "embedding_size": facts.embedding_size,
+        "endings": all_endings(endings),
+    }
     work = {key: counts[key] for key in ("chunks", "chunks_reused", "images", "image_files")}
     return {"settings": body["settings"], **summary, **work, "warnings": warnings}

@@ -10,18 +10,18 @@ from pathlib import Path
 from packer.encode.templates import Templates, builtin_template
 from packer.model import MOSS_FIELDS, Json
 from packer.store.manifest import MANIFEST, describe_files, fingerprint, read_manifest, write_manifest
-from packer.store.stops import endings_of, model_needs, stop_tokens_of_model
+from packer.store.stops import Endings, endings_of, model_needs, stop_tokens_of_model
 from packer.store.tokenizer import GENERATION_CONFIG
 from packer.store.tokens import TokensFolder
 from packer.tokenizing.job import Job
 from packer.tokenizing.markers import stop_token_of
 
 
-def prepare_for_serving(root: Path, job: Job) -> Json:
+def prepare_for_serving(root: Path, job: Job, endings: Endings | None = None) -> Json:
     """`root` is an output folder that is not yet published. Returns what the model's own config needs."""
     tokens = TokensFolder(root)
     folder, facts = tokens.tokenizer_path, tokens.vocabulary.facts
-    stops, has_answers = endings_of(tokens)
+    stops, has_answers = endings or endings_of(tokens)
     templates, marks, stop = facts.templates, {}, None
     if job.settings.chat_template == "moss" or "moss" in tokens.manifest["counts"].get("markup", ()):
         # Every turn has commands and results, and the model writes on through empty ones.
