@@ -1,7 +1,6 @@
 """packer.export: write the data for a trainer, whole or not at all, or refuse what the trainer would get wrong."""
 
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 
 from packer.arguments import takes
@@ -24,24 +23,25 @@ from packer.store.staging import staging_beside
 from packer.store.tokenizer import read_facts
 from packer.store.tokens import TokensFolder
 from packer.store.upload import uploading
-from packer.train import folders, parquet
+from packer.train import targets
+from packer.train.job import Job
 from packer.train.models import HAS_SAMPLING_STRATEGY, installed, require_apart
-from packer.train.parquet import Job, Written
-from packer.train.preferences import write_preferences
+from packer.train.preferences import for_preferences
 from packer.urls import is_url, shown
 
 FOLDERS = ("datasets", "llamafactory", "jsonl")
 READ_LOCALLY = ("megatron", "datasets", "llamafactory", "axolotl")  # so their settings name a copy of a URL
 # LLaMA-Factory's mask takes the place of the model's own, so it would undo a sliding window.
 FULL_ATTENTION = ("deepseek_v3", "gemma", "glm4", "granite", "llama", "olmo", "olmo2", "qwen2", "qwen3", "qwen3_moe")
+WITHOUT_EXPORT = "Train with packer.trainers or packer.ShardDataset(model=...)"
 WRITERS = {
-    "trl": parquet.write_for_trainer,
-    "hf": parquet.write_for_trainer,
-    "axolotl": parquet.write_for_axolotl,
-    "megatron": parquet.write_for_megatron,
-    "llamafactory": folders.write_for_llamafactory,
-    "datasets": folders.write_datasets,
-    "jsonl": folders.write_jsonl,
+    "trl": targets.for_trainer,
+    "hf": targets.for_trainer,
+    "axolotl": targets.for_axolotl,
+    "megatron": targets.for_megatron,
+    "llamafactory": targets.for_llamafactory,
+    "datasets": targets.as_datasets,
+    "jsonl": targets.as_jsonl,
 }
 ADDED_TOKENS = """\
 The data has tokens from --add-tokens. Train and serve with its tokenizer (copy it first if it is in a bucket), and \
@@ -78,37 +78,27 @@ def _export(root: Path, options: Export) -> Json:
     with destination as local, staging_beside(local) as (place, stage):
         _require_ours(place, is_folder)
         opened = TokensFolder if to == "datasets" else ShardsFolder
-        job = Job(
-            to, {part.name if is_build else "": opened(part) for part in parts}, stage.new / place.name, final_path
-        )
+        folders = {part.name if is_build else "": opened(part) for part in parts}
+        for folder in folders.values():
+            _require_served(to, folder, options.proved_apart)
+        job = Job(to, folders, stage.new / place.name, final_path)
+        if needs_copy:
+            job.advice.append(f"First copy {name} to {final_path} where the trainer runs.")
         if is_folder:
             job.path.mkdir()
-        written = _write(job, options.proved_apart)
+        settings = (WRITERS[to] if job.train.task == "sft" or to == "jsonl" else for_preferences)(job)
+        tokens = job.train if to == "datasets" else job.train.tokens
+        if tokens and tokens.has_tokenizer and (facts := tokens.from_tokenizer(read_facts)).new_tokens:
+            job.advice.append(ADDED_TOKENS.format(folder=str(tokens.root / "tokenizer"), size=facts.embedding_size))
         if is_folder:
             made_from = job.train.fingerprint if to == "datasets" else job.train.manifest["tokens_fingerprint"]
             body = {"to": to, "tokens_fingerprint": made_from, "files": describe_files(job.path)}
             write_manifest(job.path, "export", body)
         stage.publish()
-    if needs_copy:
-        written.advice.insert(0, f"First copy {name} to {final_path} where the trainer runs.")
-    return {"to": to, "out": name, **asdict(written), "warnings": []}
+    return {"to": to, "out": name, "rows": job.rows, "settings": settings, "advice": job.advice, "warnings": []}
 
 
-def _write(job: Job, proved_apart: bool) -> Written:
-    for folder in job.parts.values():
-        _require_served(job.to, folder)
-        runs_rows = folder.task == "sft" and job.to not in ("datasets", "jsonl")
-        if runs_rows and folder.is_packed and not proved_apart:
-            _require_apart(folder, job.to)
-    written = (WRITERS[job.to] if job.train.task == "sft" or job.to == "jsonl" else write_preferences)(job)
-
-    tokens = job.train if job.to == "datasets" else job.train.tokens
-    if tokens and tokens.has_tokenizer and (facts := tokens.from_tokenizer(read_facts)).new_tokens:
-        written.advice.append(ADDED_TOKENS.format(folder=str(tokens.root / "tokenizer"), size=facts.embedding_size))
-    return written
-
-
-def _require_served(to: Target, folder: TokensFolder | ShardsFolder) -> None:
+def _require_served(to: Target, folder: TokensFolder | ShardsFolder, proved_apart: bool) -> None:
     root, task = folder.root, folder.task
     if to == "trl-reward" and task != "dpo":
         raise PackerError(
@@ -122,21 +112,19 @@ def _require_served(to: Target, folder: TokensFolder | ShardsFolder) -> None:
             "Export --to trl or --to jsonl, or train with packer.trainers.",
         )
     if folder.images if isinstance(folder, ShardsFolder) else folder.image_files:
-        raise PackerError(
-            f"{root}: has images, and an export would hold their tokens without their pixels.",
-            "Train with packer.trainers or packer.ShardDataset(model=...).",
-        )
+        raise PackerError(f"{root}: has images, and an export would hold no pixels.", f"{WITHOUT_EXPORT}.")
     if folder.is_weighted and to != "jsonl":
         raise PackerError(
             f"{root}: has loss weights other than 0 and 1, which the trainer of --to {to} would ignore.",
-            "Train with packer.trainers or packer.ShardDataset(model=...), or export --to jsonl.",
+            f"{WITHOUT_EXPORT}, or export --to jsonl.",
         )
     if isinstance(folder, ShardsFolder) and folder.shares:
         raise PackerError(
             f"{folder.path}: its samples share prefixes, and in an export they would train without them.",
-            "Train with packer.trainers or packer.ShardDataset(model=...). Or balance without --share-prefixes, "
-            "which for a build is `share_prefixes: false` in its recipe.",
+            f"{WITHOUT_EXPORT}. Or balance without --share-prefixes; in a recipe, that is `share_prefixes: false`.",
         )
+    if isinstance(folder, ShardsFolder) and folder.is_packed and task == "sft" and to != "jsonl" and not proved_apart:
+        _require_apart(folder, to)
 
 
 def _require_apart(shards: ShardsFolder, to: Target) -> None:

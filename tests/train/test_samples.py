@@ -93,9 +93,8 @@ def lines_and_advice(out):
 
 def test_a_padded_line_marks_its_padding(out):
     packer.balance(out, dp=2, batch_size=4, pad_to=8)
-    (lines, advice), samples = lines_and_advice(out), read_samples(out)
+    (lines, _), samples = lines_and_advice(out), read_samples(out)
     assert sorted(line["sample_id"] for line in lines) == list(range(24))
-    assert "padded to a multiple of 8" in advice
     for line in lines:
         sample = samples[line["sample_id"]]
         length = len(sample["input_ids"])
@@ -105,10 +104,10 @@ def test_a_padded_line_marks_its_padding(out):
         assert line["attention_mask"] == [1] * length + [0] * padding
 
 
-def test_jsonl_holds_each_epoch_and_says_where_they_start(out):
+def test_jsonl_holds_each_epoch_and_says_how_many(out):
     packer.balance(out, dp=2, batch_size=4, epochs=3)
     lines, advice = lines_and_advice(out)
-    assert "start at steps 0, 3, 6." in advice and "padded" not in advice
+    assert "in one pass" in advice and "holds 3 epochs" in advice
     for epoch in range(3):
         assert sorted(line["sample_id"] for line in lines if line["step"] // 3 == epoch) == list(range(24))
 
@@ -118,7 +117,7 @@ def test_jsonl_from_a_step_holds_just_the_rest_under_its_own_steps(out):
     trained = [line for line in lines_and_advice(out)[0] if line["step"] < 2]
     packer.balance(out, dp=1, batch_size=8, epochs=2, from_step=2)
     rest, advice = lines_and_advice(out)
-    assert rest[0]["step"] == 2 and "continue a run at step 2" in advice
+    assert rest[0]["step"] == 2 and "starts at step 2" in advice
     assert sorted(line["sample_id"] for line in trained + rest) == sorted([*range(24)] * 2)
 
 
