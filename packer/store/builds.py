@@ -3,30 +3,48 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from packer.arguments import checked
 from packer.errors import PackerError
 from packer.model import Json
+from packer.options import LocalPath
 from packer.store.disk import cache_folder, explaining_faults, link_or_copy
-from packer.store.download import NO_ROOM, cache_entry, fetch, listed_files, make_room, use
+from packer.store.download import NO_ROOM, RemoteShards, cache_entry, fetch, listed_files, make_room, use
 from packer.store.manifest import MANIFEST, PARTS
 from packer.store.remote import Remote
+from packer.store.shards import ShardsFolder
 from packer.store.upload import finish_copied_upload
 from packer.urls import is_url
 from packer.workers import in_parallel
 
+Where = TypeVar("Where", Path, Remote)
 
-def parts_of(root: Path) -> list[Path]:
+
+def place_of(label: str, given: Any) -> Any:
+    """An argument that names a folder or a build, as a Remote or an absolute Path."""
+    return Remote(given) if is_url(given) else checked(label, given, LocalPath).absolute()
+
+
+def shards_at(place: Path | Remote) -> ShardsFolder:
+    return RemoteShards(place.url) if isinstance(place, Remote) else ShardsFolder(place)
+
+
+def parts_of(root: Where) -> list[Where]:
     """The parts of the build that it holds, the training part first, or else the folder itself."""
     train, validation = (root / part for part in PARTS)
-    finish_copied_upload(train)
-    if _holds_output(root) or not train.is_dir():
+    if isinstance(train, Path):
+        finish_copied_upload(train)
+    if _holds_output(root) or not (train.is_dir() if isinstance(train, Path) else _holds_output(train)):
         return [root]
     return [train, validation] if _holds_output(validation) else [train]
 
 
-def _holds_output(folder: Path) -> bool:
-    """Even with no manifest, so that its loss is an error."""
+def _holds_output(folder: Path | Remote) -> bool:
+    """On disk even with no manifest, so that its loss is an error. In a bucket even while it is being uploaded."""
+    if isinstance(folder, Remote):
+        is_there = any((folder / name / MANIFEST).find() for name in ("shards", "tokens"))
+        return is_there or f"shards/{MANIFEST}" in (listed_files(folder) or ())
     return any(any((folder / name).glob(files)) for name in ("tokens", "shards") for files in (MANIFEST, "*.arrow"))
 
 

@@ -41,6 +41,7 @@ class Form(NamedTuple):
     by_paths: bool = False  # with packer's attention
     for_images: bool = False  # Qwen2-VL and its kin have three more positions for a token, which in text equal its own
     causal_types: bool = False  # PaliGemma lets a token see later ones, unless its type says otherwise
+    merge_size: int | None = None  # set if the tokens of an image have positions in a grid
 
 
 class Targets(NamedTuple):

@@ -1,9 +1,10 @@
-"""The proof that a model gives each sample of a row what it gives the sample alone.
+"""The proof that a model gives each sample of a row what it gives the sample alone, and the form that it allows.
 
 Rounding differs between a row and a sample alone, and in bfloat16 it can hide a faint leak. So the loader also runs
 one row twice, with other tokens in some samples. The rest are then rounded as before, and must not move at all.
 """
 
+import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,8 +14,10 @@ import numpy as np
 
 from packer.errors import PackerError, wrong_argument
 from packer.model import NO_LOSS
+from packer.store.shards import ShardsFolder
+from packer.train import attention
 from packer.train.layout import PATHS, Form, Layout, Paths, torch
-from packer.train.rows import Row, config_of, logits_at, logits_of, run
+from packer.train.rows import WITHOUT_SHARING, Row, config_of, logits_at, logits_of, run
 
 # How far a sample's logits may move by rounding alone, as a share of their size. On SmolLM2-135M, rounding moved them
 # by at most 1.0%, 0.14% and 0.0001%, and a leak by at least 70%.
@@ -43,30 +46,59 @@ def assert_samples_apart(model: Any, row: Row | Mapping[str, Any]) -> None:
     `row` is a row of ShardDataset, or a batch of a trainer's data loader. The model is left as it was found.
     Under FSDP or another wrapper that shards the model, every rank must make this call with the same row.
     """
-    require_module(model)
     inputs = row.inputs if isinstance(row, Row) else row
     if not isinstance(inputs, Mapping) or not torch.is_tensor(inputs.get("input_ids")) or inputs["input_ids"].ndim != 2:
         raise wrong_argument("row", row, "a row of ShardDataset, or a batch with a 2D tensor `input_ids`")
-    if len(inputs["input_ids"]) > 1:
-        if inputs.get("position_ids") is not None:
-            raise wrong_argument("row", row, "one packed row, not a batch of several")
-        return  # a padded batch: each sample has a line of its own
-    if len(_paths_of(inputs).places) == 1:
-        warnings.warn(ONE_SAMPLE, stacklevel=2)
-        return
-    with undisturbed(model) as bare:
-        if flaw := _differs_from_alone(bare, inputs):
+    with _undisturbed(model) as bare:
+        if len(inputs["input_ids"]) > 1:  # in a padded batch, each sample has a line of its own
+            if inputs.get("position_ids") is not None:
+                raise wrong_argument("row", row, "one packed row, not a batch of several")
+        elif len(_paths_of(inputs).places) == 1:
+            warnings.warn(ONE_SAMPLE, stacklevel=2)
+        elif flaw := _differs_from_alone(bare, inputs):
             raise PackerError(f"the model does not keep packed samples apart: {flaw}.", WAY_OUT)
 
 
-def require_module(model: Any) -> None:
-    if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
-        raise wrong_argument("model", model, "a language model, as a torch.nn.Module")
-    if next(model.parameters()).is_meta:
-        raise PackerError("the model is on the meta device, so it cannot be run.", "Load its weights first.")
+def form_for(model: Any, shards: ShardsFolder, padded: bool, pixel_maker: Any) -> Form:
+    """The fastest form of row that the model runs rightly.
+
+    Every rank runs the same forward passes, as FSDP needs, and goes on only by what all have found.
+    """
+    with _undisturbed(model) as bare:
+        config, shares = config_of(model), shards.shares
+        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+        is_paligemma = getattr(config_of(model, whole=True), "model_type", None) == "paligemma"
+        form = Form(padded, single=not shards.is_packed, for_images="mrope_section" in rope, causal_types=is_paligemma)
+        if pixel_maker:
+            form = pixel_maker.fitted(form, model)
+        if flaw := _on_any_rank(shards, _flaw_in_samples(bare, form)):
+            raise PackerError(f"the model's loss would be wrong: {flaw}.", "Pass a working causal language model.")
+
+        # Flash attention needs no help with ordinary rows. Under sdpa, transformers would build a mask over the row.
+        is_packed, by_paths = not (form.padded or form.single), form._replace(by_paths=True)
+        if is_packed and (shares or getattr(config, "_attn_implementation", None) == "sdpa"):
+            flaw = attention.obstacle(config) or _on_any_rank(shards, _flaw_in_rows(bare, by_paths, shares))
+            if not flaw:
+                return by_paths
+        if shares and (flaw or form.padded):
+            cause = f"which the model cannot run: {flaw}" if flaw else "which cannot be padded"
+            raise PackerError(f"{shards.place}: has rows with shared prefixes, {cause}.", WITHOUT_SHARING)
+        if is_packed and (flaw := _on_any_rank(shards, _flaw_in_rows(bare, form, shares))):
+            logging.getLogger("packer").warning("packer gives padded batches, since in a packed row %s.", flaw)
+            return form._replace(padded=True)
+        return form
 
 
-def flaw_in_rows(model: Any, form: Form, shares: bool) -> str | None:
+def _on_any_rank(shards: ShardsFolder, flaw: str | None) -> str | None:
+    """Before DDP has copied them, the ranks may have other weights."""
+    if shards.dp == 1 or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return flaw
+    flaws = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(flaws, flaw)
+    return next(filter(None, flaws), None)
+
+
+def _flaw_in_rows(model: Any, form: Form, shares: bool) -> str | None:
     """Why the model cannot have rows of this form. The passes that it runs do not depend on the weights."""
     ids, others = _random_ids(model)
     samples = np.arange(len(LENGTHS)).repeat(LENGTHS)
@@ -90,7 +122,7 @@ def flaw_in_rows(model: Any, form: Form, shares: bool) -> str | None:
     return flaw
 
 
-def flaw_in_samples(model: Any, form: Form) -> str | None:
+def _flaw_in_samples(model: Any, form: Form) -> str | None:
     """Why the model's loss would be wrong even on one sample alone."""
     ids, others = (each[:16] for each in _random_ids(model))
     lengths, outputs = np.array([16]), []
@@ -106,15 +138,13 @@ def flaw_in_samples(model: Any, form: Form) -> str | None:
     return None
 
 
-def score_head(model: Any) -> Any:
-    """What a decoder that classifies, such as a reward model, has in place of a language head."""
-    return next((module for name, module in model.named_modules() if name.split(".")[-1] == "score"), None)
-
-
 @contextmanager
-def undisturbed(model: Any) -> Iterator[Any]:
+def _undisturbed(model: Any) -> Iterator[Any]:
     """Gives the model to run with no dropout and no gradient, and then puts back its modes and the random state."""
-    device = next(model.parameters()).device
+    if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
+        raise wrong_argument("model", model, "a language model, as a torch.nn.Module")
+    if (device := next(model.parameters()).device).type == "meta":
+        raise PackerError("the model is on the meta device, so it cannot be run.", "Load its weights first.")
     # eval() and train() would lose a mix of modes, and some modules override them to merge weights or swap kernels.
     modes = {module: module.training for module in model.modules()}
     try:
@@ -175,7 +205,8 @@ def _differs_from_alone(model: Any, inputs: Mapping[str, Any]) -> str | None:
     try:
         packed = _outputs(model, inputs, torch.tensor(places))
     except Exception as error:  # of any kind, since models meet these inputs with code that does not expect them
-        _recover(model)
+        if hasattr(model, "reset_iter_state"):  # FSDP 2 is in the middle of a forward pass
+            model.reset_iter_state()
         raise PackerError(f"the model runs each sample alone, but refuses the packed row: {error}", WAY_OUT) from error
 
     differences, tolerance = _differences(packed.split(list(map(len, alone))), alone), _tolerance(model, packed)
@@ -189,15 +220,10 @@ def _differs_from_alone(model: Any, inputs: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _recover(model: Any) -> None:
-    """From an error in the middle of a forward pass."""
-    if hasattr(model, "reset_iter_state"):  # FSDP 2
-        model.reset_iter_state()
-
-
 def _outputs(model: Any, inputs: Mapping[str, Any], places: torch.Tensor | None) -> torch.Tensor:
-    """The logits at these places or at all, or what a score head would get there."""
-    if (head := score_head(model)) is not None:
+    """The logits at these places or at all, or what the score head of a reward model would get there."""
+    head = next((module for name, module in model.named_modules() if name.split(".")[-1] == "score"), None)
+    if head is not None:
         states: list[torch.Tensor] = []
         with head.register_forward_pre_hook(lambda _, arguments: states.append(arguments[0][0])):
             run(model, inputs)

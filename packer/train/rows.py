@@ -3,29 +3,20 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
 from torch.utils.checkpoint import checkpoint
 
 from packer.errors import PackerError, UsageError
+from packer.store.arrow import flat
+from packer.store.shards import ShardsFolder
 from packer.train import attention
-from packer.train.layout import PATHS, Layout, Targets, torch
+from packer.train.layout import PATHS, Form, Layout, Targets, torch
 
 AUX_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")  # most models, JetMoE, DBRX
 TOKENS_AT_ONCE = 512  # whose logits are in float32: 300 MB with a vocabulary of 150,000
 BOUNDS = (PATHS, "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 WITHOUT_SHARING = "Balance again without --share-prefixes."
-
-
-class TokenLogprobs(NamedTuple):
-    """The first three have one entry for each trained token."""
-
-    logprobs: torch.Tensor
-    samples: torch.Tensor
-    weights: torch.Tensor
-    aux_loss: torch.Tensor | float  # of a mixture of experts, times its coefficient
-
-    def losses(self) -> torch.Tensor:
-        """Weighted. The auxiliary loss is a mean over the row, so each token bears it."""
-        return self.weights * (self.aux_loss - self.logprobs)
 
 
 class Row(NamedTuple):
@@ -45,7 +36,7 @@ class Row(NamedTuple):
 
     def loss(self, model: Any) -> torch.Tensor:
         """The weighted loss of this row, divided by the weight of the whole step on all ranks."""
-        return self.token_logprobs(model).losses().sum() / (self.step_weight or 1)
+        return self.token_losses(model).sum() / (self.step_weight or 1)
 
     def logprobs(self, model: Any) -> torch.Tensor:
         """For each sample, the summed log-probability of its trained tokens."""
@@ -54,20 +45,45 @@ class Row(NamedTuple):
                 "the data has loss weights, which logprobs would ignore.",
                 "Train with row.loss or packer.trainers, or make the data again without weights.",
             )
-        tokens = self.token_logprobs(model)
-        return tokens.logprobs.new_zeros(len(self.sample_ids)).index_add(0, tokens.samples, tokens.logprobs)
+        logprobs, _ = self._token_logprobs(model)
+        return logprobs.new_zeros(len(self.sample_ids)).index_add(0, self.targets.samples.to(logprobs.device), logprobs)
 
-    def token_logprobs(self, model: Any) -> TokenLogprobs:
+    def token_losses(self, model: Any) -> torch.Tensor:
+        """Weighted. The auxiliary loss of a mixture of experts is a mean over the row, so each token bears it."""
+        logprobs, output = self._token_logprobs(model)
+        return self.targets.weights.to(logprobs.device) * (_aux_loss(model, output) - logprobs)
+
+    def _token_logprobs(self, model: Any) -> tuple[torch.Tensor, Any]:
+        """Of each trained token, and the model's whole output."""
         logits, output = logits_at(model, self.inputs, self.targets.places)
-        targets = Targets(*(tensor.to(logits.device) for tensor in self.targets))
         # The backward pass computes each part again, so that no float32 copy of all the logits is kept for it.
-        parts = zip(logits.split(TOKENS_AT_ONCE), targets.ids.split(TOKENS_AT_ONCE), strict=True)
-        logprobs = torch.cat([checkpoint(_logprobs, *part, use_reentrant=False) for part in parts])
-        return TokenLogprobs(logprobs, targets.samples, targets.weights, _aux_loss(model, output))
+        parts = zip(logits.split(TOKENS_AT_ONCE), self.targets.ids.to(logits.device).split(TOKENS_AT_ONCE), strict=True)
+        return torch.cat([checkpoint(_logprobs, *part, use_reentrant=False) for part in parts]), output
 
     def with_answers_rotated(self) -> "Row":
         layout = self.layout.with_answers_rotated()
         return self._replace(inputs=layout.inputs(), layout=layout)
+
+
+def row_of(shards: ShardsFolder, stored: pa.RecordBatch, form: Form, pixels: Any, step: int, ends_step: bool) -> Row:
+    ids, labels, lengths = (flat(stored[name]).astype(np.int64) for name in ("input_ids", "labels", "seq_lengths"))
+    weights, shared = shards.loss_weights(stored), shards.shared_lengths(stored).astype(np.int64)
+    layout = Layout(form, shards.manifest["pad_id"], ids, labels, weights, lengths, shards.true_lengths(stored), shared)
+    layout = layout.with_pixels(pixels)
+    inputs = layout.inputs()
+    if shards.is_weighted:
+        del inputs["labels"]  # so that a loop which would ignore the weights fails
+    return Row(
+        inputs=inputs,
+        step=step,
+        ends_step=ends_step,
+        trained_tokens=int(shards.step_trained_tokens(stored)[0]),
+        sample_ids=flat(stored["sample_ids"]).tolist(),
+        fields={name: stored[name][0].as_py() for name in shards.kept},
+        sources=shards.sources(stored),
+        step_weight=float(shards.step_weights(stored)[0]),
+        layout=layout,
+    )
 
 
 def _logprobs(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -135,7 +151,7 @@ def config_of(model: Any, whole: bool = False) -> Any:
 
 
 def _aux_loss(model: Any, output: Any) -> torch.Tensor | float:
-    """A mixture of experts has one if its config has `output_router_logits`."""
+    """Times its coefficient. A mixture of experts has one if its config has `output_router_logits`."""
     if not torch.is_tensor(getattr(output, "aux_loss", None)):
         return 0.0
     config = config_of(model)

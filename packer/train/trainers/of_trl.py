@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from packer.errors import PackerError
 from packer.train.loader import ShardDataset
 from packer.train.rows import Row, run
-from packer.train.trainers.folder import Folder
+from packer.train.trainers.data import Folder
 from packer.train.trainers.planned import Means, SummedLoss, Trainer
 
 PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # from TRL's fused head

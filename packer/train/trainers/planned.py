@@ -17,11 +17,11 @@ import transformers
 from accelerate.utils import gather_object
 
 from packer.errors import PackerError, UsageError
+from packer.store.builds import parts_of, place_of
 from packer.train.loader import ShardDataset
 from packer.train.rows import Row
-from packer.train.trainers.folder import Folder, parts_of, require_models_tokenizer, require_tokenizer
+from packer.train.trainers.data import Evaluation, Folder, Steps
 from packer.train.trainers.settings import NEEDS_EXPORT, require_agreement, require_parallelism, require_served
-from packer.train.trainers.steps import Evaluation, Steps
 
 
 class Means:
@@ -53,19 +53,21 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         arguments = inspect.signature(super().__init__).bind(*positional, **named).arguments
-        train, validation = parts_of("train_dataset", arguments.get("train_dataset"), self.task)
+        parts = parts_of(place_of("train_dataset", arguments.get("train_dataset")))
+        train, *validation = (Folder(part, self.task) for part in parts)
+        evaluated = arguments.get("eval_dataset") or next(iter(validation), None)
         require_served(arguments)
         require_agreement(arguments.get("args"), train.shards)
         if (given := arguments.get("processing_class")) is None:
             arguments["processing_class"] = train.tokenizer
 
         # TRL's constructors take nothing but a Dataset.
-        placeholder, evaluated = datasets.Dataset.from_dict({"input_ids": [[0]]}), arguments.get("eval_dataset")
-        arguments.update(train_dataset=placeholder, eval_dataset=placeholder if evaluated or validation else None)
+        placeholder = datasets.Dataset.from_dict({"input_ids": [[0]]})
+        arguments.update(train_dataset=placeholder, eval_dataset=placeholder if evaluated else None)
         super().__init__(**arguments)
         require_parallelism(self)
         if given is None:
-            require_models_tokenizer(train, self.model.name_or_path)
+            train.require_models_tokenizer(self.model.name_or_path)
         elif template := getattr(train.tokenizer, "chat_template", None):
             given.chat_template = template  # it is saved with the model, which learns this one
         if self.model.can_generate():
@@ -74,40 +76,28 @@ class Trainer(transformers.Trainer):
         self.train_dataset = self._checked(train)
         if isinstance(evaluated, dict):
             self.eval_dataset: Any = {name: self._to_evaluate(place) for name, place in evaluated.items()}
-        else:
-            self.eval_dataset = self._to_evaluate(evaluated or validation) if evaluated or validation else None
-        self._open = cache(self._fitted_rows)
-        self._steps = Steps(self, train, self._open)
+        elif evaluated:
+            self.eval_dataset = self._to_evaluate(evaluated)
+        self.rows_of = cache(self._fitted_rows)
+        self._steps = Steps(self, train)
         self.add_callback(self._steps)
         self._train_means, self._eval_means, self._tokens = Means(), Means(), 0
 
     def _to_evaluate(self, given: Any) -> Folder:
-        if not isinstance(given, Folder):
-            train, validation = parts_of("eval_dataset", given, self.task)
-            if train.is_of_build and not validation:
-                raise PackerError(
-                    f"eval_dataset {train.place}: is the training part of a build that has no validation part.",
-                    "Give its recipe a `validation`. To evaluate on this part all the same, name the part itself.",
-                )
-            given = validation or train
-        return self._checked(given)
+        if isinstance(given, Folder):
+            return self._checked(given)
+        parts = parts_of(place := place_of("eval_dataset", given))
+        if parts != [place] and len(parts) == 1:
+            raise PackerError(
+                f"eval_dataset {place}: is a build that has no validation part.",
+                f"Give its recipe a `validation`. To evaluate on the training part all the same, name {parts[0]}.",
+            )
+        return self._checked(Folder(parts[-1], self.task))
 
     def _checked(self, folder: Folder) -> Folder:
         if self.processing_class is not None:
-            require_tokenizer(folder, self.processing_class)
-        # PEFT may have wrapped the embedding, and its weights may be sharded.
-        modules = self.model.get_input_embeddings().modules()
-        size = next(module.num_embeddings for module in modules if hasattr(module, "num_embeddings"))
-        if folder.tokenizer is not None and len(folder.tokenizer) <= size:
-            return folder
-        # Some tokenizers have ids that their own model lacks, so only the data can tell. Each rank reads its own shard.
-        greatest = max(gather_object([folder.greatest_id(self.args.process_index)]))
-        if greatest >= size:
-            needed = max(greatest + 1, len(folder.vocabulary()))
-            raise PackerError(
-                f"{folder.place}: has the id {greatest}, but the model's embedding has only {size} rows.",
-                f"If the data has tokens from --add-tokens, call model.resize_token_embeddings({needed}) first.",
-            )
+            folder.require_tokenizer(self.processing_class)
+        folder.require_embedding(self.model, self.args.process_index)
         return folder
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
@@ -126,13 +116,11 @@ class Trainer(transformers.Trainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Evaluation:
         if eval_dataset is None:
-            raise UsageError(
-                "there is nothing to evaluate on.", "Give the recipe a `validation`, or pass eval_dataset."
-            )
+            raise UsageError("there is no data to evaluate.", "Give the recipe a `validation`, or pass eval_dataset.")
         if isinstance(self.eval_dataset, dict):
             eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
         folder = eval_dataset if isinstance(eval_dataset, Folder) else self._to_evaluate(eval_dataset)
-        return Evaluation(self.args, folder, self._open)
+        return Evaluation(self, folder)
 
     def get_test_dataloader(self, *_: Any) -> None:
         raise UsageError("packer's trainers keep no logits, so they cannot predict.", f"Call evaluate. {NEEDS_EXPORT}")
@@ -200,5 +188,5 @@ class Trainer(transformers.Trainer):
         return row.targets.samples, row.targets.weights
 
     def _run(self, model: Any, row: Row) -> SummedLoss:
-        losses = row.token_logprobs(model).losses()
+        losses = row.token_losses(model)
         return lambda tokens, _: losses[tokens].sum()

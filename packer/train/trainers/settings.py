@@ -11,6 +11,17 @@ from packer.train.models import installed
 NEEDS_EXPORT = "If you need it, give the trainer of transformers or TRL the file of `packer export`."
 # Each wants the whole logits, or makes batches of its own.
 UNSERVED_ARGUMENTS = ("data_collator", "formatting_func", "compute_loss_func", "compute_metrics", "model_init")
+# The values that agree with any plan.
+AGREEING: dict[str, list] = {
+    **{name: [False] for name in ("auto_find_batch_size", "shuffle_dataset", "ignore_data_skip", "padding_free")},
+    **{name: [False] for name in ("packing", "eval_packing", "assistant_only_loss", "precompute_ref_log_probs")},
+    **{name: [None] for name in ("max_length", "chat_template_path", "completion_only_loss")},
+    "gradient_accumulation_steps": [1],
+    "train_sampling_strategy": ["random", "sequential"],
+    "average_tokens_across_devices": [True],
+    "label_smoothing_factor": [0],
+    "include_for_metrics": [[]],
+}
 
 
 def require_served(arguments: Mapping[str, Any]) -> None:
@@ -36,52 +47,27 @@ def require_parallelism(trainer: Any) -> None:
 def require_agreement(args: Any, shards: ShardsFolder) -> None:
     if args is None:
         return
-    decided = _decided(shards)
+    batch_size = shards.settings["batch_size"]
+    if batch_size and shards.task == "dpo":
+        batch_size //= 2  # TRL counts pairs
+    agreeing = AGREEING | {
+        "num_train_epochs": [shards.settings["epochs"]],
+        "per_device_train_batch_size": [batch_size],
+        "per_device_eval_batch_size": [batch_size],
+        "dataloader_drop_last": [shards.settings["drop_last"]],
+        "pad_to_multiple_of": [None, shards.pad_to],
+    }
     for field in fields(args):
         value = getattr(args, field.name)
         # By identity, since an explicit num_train_epochs=3 equals the default and must not be passed over.
-        if field.name in decided and value is not field.default:
-            agreeing, way_out = decided[field.name]
-            if value not in agreeing:
-                raise UsageError(
-                    f"{field.name} is {value!r}, which contradicts the plan in {shards.place}.",
-                    f"Leave it out. {way_out}",
-                )
+        if field.name in agreeing and value is not field.default and value not in agreeing[field.name]:
+            raise UsageError(
+                f"{field.name} is {value!r}, which contradicts the plan in {shards.place}.",
+                "Leave it out. `packer balance` sets the batches, the epochs and the padding, and `packer tokenize` "
+                "the length, the template and the masks. For other settings, train on the file of `packer export`.",
+            )
     if args.max_steps > shards.end_step:
         raise UsageError(
             f"max_steps is {args.max_steps}, but the plan in {shards.place} ends after {shards.end_step}.",
             "Leave it out. For a longer run, balance with --epochs.",
         )
-
-
-def _decided(shards: ShardsFolder) -> dict[str, tuple[list, str]]:
-    """For each setting, the values that agree with the plan, and the way to what the user may have wanted."""
-    batch_size = shards.settings["batch_size"]
-    if batch_size and shards.task == "dpo":
-        batch_size //= 2  # TRL counts pairs
-    for_batches = "To set the size of a step or a row, balance with --batch-size or --max-tokens."
-    for_masks = "To choose what has loss, tokenize with --train-on."
-    for_order = "The rows are shuffled and packed already."
-    return {
-        "num_train_epochs": ([shards.settings["epochs"]], "To set the epochs, balance with --epochs."),
-        "per_device_train_batch_size": ([batch_size], for_batches),
-        "per_device_eval_batch_size": ([batch_size], for_batches),
-        "gradient_accumulation_steps": ([1], for_batches),
-        "auto_find_batch_size": ([False], for_batches),
-        "train_sampling_strategy": (["random", "sequential"], for_order),
-        "shuffle_dataset": ([False], for_order),
-        "packing": ([False], for_order),
-        "eval_packing": ([False], for_order),
-        "padding_free": ([False], for_order),
-        "dataloader_drop_last": ([shards.settings["drop_last"]], "To drop a short step, balance with --drop-last."),
-        "pad_to_multiple_of": ([None, shards.pad_to], "To pad the samples, balance with --pad-to."),
-        "ignore_data_skip": ([False], "A resumed run goes on at its checkpoint's step."),
-        "max_length": ([None], "To limit the samples, tokenize with --max-length."),
-        "chat_template_path": ([None], "For another template, tokenize with --chat-template."),
-        "assistant_only_loss": ([False], for_masks),
-        "completion_only_loss": ([None], for_masks),
-        "average_tokens_across_devices": ([True], "The loss is a mean over the whole step on all ranks."),
-        "label_smoothing_factor": ([0], NEEDS_EXPORT),
-        "include_for_metrics": ([[]], NEEDS_EXPORT),
-        "precompute_ref_log_probs": ([False], NEEDS_EXPORT),
-    }

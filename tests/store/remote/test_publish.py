@@ -11,6 +11,7 @@ import xxhash
 
 import packer
 from packer import PackerError
+from packer.store.builds import parts_of
 from packer.store.disk import cache_folder
 from packer.store.download import RemoteShards
 from packer.store.manifest import write_manifest
@@ -77,6 +78,7 @@ def test_wherever_an_upload_breaks_one_whole_build_is_there(is_first, builds, wr
             whole = listed(there)
             seen.append([old, new].index(whole))
             copy = laid_out(tmp_path / str(allowed), there)
+            assert parts_of(Remote(url)) == [Remote(url) / "train", Remote(url) / "validation"]
             for part in ("validation", "train"):
                 assert packer.check(copy / part)["ok"]
                 rows = [row for batch in RemoteShards(f"{url}/{part}").batches(1) for row in batch.to_pylist()]
