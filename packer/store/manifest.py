@@ -166,11 +166,11 @@ def foreign_files(folder: Path) -> list[Path]:
     except PackerError:
         raise in_the_way(folder) from None
     ours = {folder / MANIFEST, *(folder / file["name"] for file in manifest["files"])}
-    our_folders = {parent for path in ours for parent in path.parents}
+    subfolders = (*PARTS, WITHOUT_KEPT) if manifest["kind"] == "export" else ()
     foreign, unseen = [], list(folder.iterdir())
     while unseen:
         path = unseen.pop()
-        if path in our_folders and path.is_dir() and not path.is_symlink():
+        if path.name in subfolders and path.is_dir() and not path.is_symlink():
             unseen += path.iterdir()
         elif path not in ours or path.is_symlink() or not path.is_file():
             foreign.append(path)
