@@ -27,8 +27,3 @@ def command_on(folder: str, name: str, *arguments: object) -> str:
         spelled = (chr(byte) if chr(byte) in _PLAIN else f"\\x{byte:02x}" for byte in os.fsencode(folder))
         quoted = f"$'{''.join(spelled)}'"
     return f"packer {name} {quoted} {shlex.join(map(str, arguments))}".rstrip()
-
-
-def times(weight: float) -> str:
-    """What stands after a trained text or token to show its weight. The usual ones need no showing."""
-    return "" if weight in (0, 1) else f" x{weight:g}"

@@ -4,32 +4,29 @@ Each folder is read once, for a few hashes a sample, and those give the counts. 
 """
 
 from contextlib import closing
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from packer.arguments import takes
-from packer.arrays import offsets_of, positions_in, sums_of
+from packer.arrays import offsets_of, positions_in
 from packer.audit.differences import example_of, setting_differences, template_lines
 from packer.audit.find.texts import mixed
-from packer.audit.samples import is_preferred, span_starts
+from packer.audit.samples import digests, field_digests, is_preferred, span_starts
 from packer.model import ANSWER_ROLES, NO_LOSS, Json, Role
 from packer.options import CHANGES, Diff
 from packer.store.arrow import flat, map_verified, sizes_of, view
 from packer.store.builds import on_disk, parts_of
 from packer.store.images import image_hashes
-from packer.store.tokens import TokensFolder, batch_labels, batch_weights, has_weights, sample_weights
+from packer.store.tokens import TokensFolder, batch_labels, batch_weights, has_weights
 from packer.warning_table import Warn
 from packer.workers import Workers
 
 TOKENS_WORTH_A_POOL = 100_000_000  # about a second of work
 EXAMPLES = 3  # of each kind of change
-# Among equal candidates, these decide who is left over, and so under which source and line it is reported.
-NEAREST_FIRST = (("source", "place"), ("source",), ())
+NONE = -1  # in place of the old side of an added sample, and the new side of a removed one
 
 
 @takes(Diff)
@@ -54,9 +51,8 @@ def _diff(old: Path, new: Path, options: Diff) -> Json:
 
     not_sought = old_parts[0].warnings_not_sought + new_parts[0].warnings_not_sought
     warnings = _changed(before.warnings(not_sought), after.warnings(not_sought))
-    is_weighted = any(side.samples.weights.any() for side in (before, after))
     changes = _match(before.samples, after.samples)
-    counts = {name: max(map(len, change)) for name, change in changes.items()}
+    counts = {name: len(pairs) for name, pairs in changes.items()}
     return {
         "ok": not any(counts[kind] for kind in options.fail_on or CHANGES),
         "fail_on": options.fail_on,
@@ -68,13 +64,13 @@ def _diff(old: Path, new: Path, options: Diff) -> Json:
         "matched_by": "content" if by_content else "line",
         **counts,
         "sources": _by_source(before, after, changes),
-        "totals": _beside(before.sizes(is_weighted), after.sizes(is_weighted)) | warnings,
-        "rejected_by_reason": _changed(before.rejected(), after.rejected()),
+        "totals": _beside(before.sizes, after.sizes) | warnings,
+        "rejected_by_reason": _changed(before.rejected, after.rejected),
         "examples": [
-            {"change": name, **example_of(before.find(change.old, at), after.find(change.new, at))}
-            for name, change in changes.items()
+            {"change": name, **example_of(before.find(old_number), after.find(new_number))}
+            for name, pairs in changes.items()
             if name != "same"
-            for at in np.linspace(0, counts[name] - 1, min(counts[name], EXAMPLES), dtype=int)
+            for old_number, new_number in pairs[np.linspace(0, len(pairs) - 1, min(len(pairs), EXAMPLES), dtype=int)]
         ],
     }
 
@@ -83,13 +79,11 @@ class _Hashes(NamedTuple):
     """Each array has an entry for each sample."""
 
     record: np.ndarray  # of its record's content (or else its place), its part of a build, and its side of a preference
-    place: np.ndarray  # of its file and line
     source: np.ndarray  # of its source's name
     ids: np.ndarray  # and its images
     mask: np.ndarray
     weights: np.ndarray  # 0 if it has none but 0 and 1
     weight_runs: np.ndarray  # of the same without their lengths
-    total_weight: np.ndarray  # the sum over its tokens
     messages: np.ndarray  # of which messages have loss
     turns: np.ndarray  # a count
     notes: np.ndarray  # the warnings that tokenize stored
@@ -116,56 +110,49 @@ class _Side:
         with closing(pool.run(_hash_file, files)) as results:
             by_file, names = zip(*results, strict=True)
         self.samples = _Hashes(*map(np.concatenate, zip(*by_file, strict=True)))
-        self.source_names = {_hash_of(name): name for its in names for name in its}
+        self.source_names = {source: name for its in names for source, name in its.items()}
+        counts = [part.manifest["counts"] for part in parts]
+        self.sizes = {
+            key: sum(its[key] for its in counts) for key in ("samples", "tokens", "trained_tokens", "rejected")
+        }
+        self.rejected = counts[0]["rejected_by_reason"]  # a validation part rejects nothing
 
-    def find(self, numbers: np.ndarray, at: int) -> tuple[TokensFolder, int] | None:
-        """The part that holds one of these samples, and its id there."""
-        if not len(numbers):
+    def find(self, number: int) -> tuple[TokensFolder, int] | None:
+        """The part that holds this sample, and its id there."""
+        if number == NONE:
             return None
-        number, first = int(numbers[at]), self._parts[0]
-        return (first, number) if number < len(first) else (self._parts[1], number - len(first))
-
-    def sizes(self, with_weight: bool) -> dict[str, int]:
-        names = ("samples", "tokens", "trained_tokens", "rejected")
-        sizes = {name: sum(part.manifest["counts"][name] for part in self._parts) for name in names}
-        return sizes | ({"weight": round(self.samples.total_weight.sum())} if with_weight else {})
-
-    def rejected(self) -> dict[str, int]:
-        return self._parts[0].manifest["counts"]["rejected_by_reason"]  # a validation part rejects nothing
+        first = self._parts[0]
+        return (first, int(number)) if number < len(first) else (self._parts[1], int(number) - len(first))
 
     def warnings(self, not_sought: list[str]) -> dict[str, int]:
         known = (warning for warning in Warn if warning.name not in not_sought)
         return {str(warning.name): int(np.count_nonzero(self.samples.notes & warning.value)) for warning in known}
 
 
-def _hash_file(file: _File) -> tuple[_Hashes, list[str]]:
-    """Also returns the names of the file's sources."""
+def _hash_file(file: _File) -> tuple[_Hashes, dict[int, str]]:
+    """Also returns the names of the file's sources, by their hash."""
     (batch,) = map_verified(file.folder, file.entry)
-    input_files = batch.column("source").dictionary_encode()
-    names = input_files.dictionary.to_pylist()
-    source = np.array([_hash_of(name) for name in names], np.uint64)[view(input_files.indices)]
-    place = source ^ view(batch.column("line")).astype(np.uint64)
-    if "source" in file.entry:  # in a recipe, a source is a name for any number of files
-        names = [file.entry["source"]]
-        source = np.full(batch.num_rows, _hash_of(names[0]), np.uint64)
-
+    paths = batch.column("source").dictionary_encode()
+    # In a recipe, a source is a name for any number of files.
+    names = [file.entry.get("source", path) for path in paths.dictionary.to_pylist()]
+    place = field_digests(paths.dictionary.to_pylist())[view(paths.indices)] ^ view(batch.column("line")).view(
+        np.uint64
+    )
     content = view(batch.column(file.hash_column)).astype(np.uint64) if file.hash_column else place
     lengths, has_loss = sizes_of(batch.column("input_ids")), batch_labels(batch) != NO_LOSS
     weights, weight_runs = _hashes_of_weights(batch, lengths, has_loss)
     hashes = _Hashes(
         record=mixed(content) + (2 * file.part + is_preferred(batch, file.task)).astype(np.uint64),
-        place=place,
-        source=source,
+        source=field_digests(names)[view(paths.indices)],
         ids=_hash_of_each(flat(batch.column("input_ids")), lengths) + image_hashes(batch),
         mask=_hash_of_each(has_loss, lengths),
         weights=weights,
         weight_runs=weight_runs,
-        total_weight=sample_weights(batch),
         messages=_hash_of_messages(batch, has_loss),
         turns=sizes_of(batch.column("turn_ends")),
         notes=view(batch.column("notes")).copy(),  # a view would keep the whole file mapped
     )
-    return hashes, names
+    return hashes, dict(zip(field_digests(names).tolist(), names, strict=True))
 
 
 def _hashes_of_weights(batch: pa.RecordBatch, lengths: np.ndarray, has_loss: np.ndarray) -> np.ndarray:
@@ -173,9 +160,7 @@ def _hashes_of_weights(batch: pa.RecordBatch, lengths: np.ndarray, has_loss: np.
     if not has_weights(batch):
         return np.zeros((2, batch.num_rows), np.uint64)
     weights = batch_weights(batch)
-    samples, trained = np.arange(batch.num_rows).repeat(lengths)[has_loss], weights[has_loss]
-    starts_run = (np.diff(samples, prepend=-1) != 0) | (np.diff(trained, prepend=0) != 0)
-    runs = _hash_of_each(trained[starts_run], np.bincount(samples[starts_run], minlength=batch.num_rows))
+    runs = _hash_of_runs(weights[has_loss], np.arange(batch.num_rows).repeat(lengths)[has_loss], batch.num_rows)
     return np.stack([_hash_of_each(weights, lengths), runs]) * (sizes_of(batch.column("span_weights")) > 0)
 
 
@@ -188,69 +173,52 @@ def _hash_of_messages(batch: pa.RecordBatch, has_loss: np.ndarray) -> np.ndarray
     samples = np.arange(batch.num_rows).repeat(sizes_of(batch.column("roles")))
     codes = 2 * np.where(np.isin(roles, ANSWER_ROLES), Role.reply, roles) + is_trained
     is_message = (roles != Role.markup) & (is_trained | (roles != Role.system))
-    samples, codes = samples[is_message], codes[is_message]
-    starts_message = (np.diff(samples, prepend=-1) != 0) | (np.diff(codes, prepend=-1) != 0)
-    counts = np.bincount(samples[starts_message], minlength=batch.num_rows)
-    numbered = positions_in(counts) * 2 * len(Role) + codes[starts_message]
-    return sums_of(mixed(numbered.astype(np.uint64) + 1).view(np.int64), counts)
+    return _hash_of_runs(codes[is_message], samples[is_message], batch.num_rows)
 
 
-def _hash_of(name: str) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode(errors="replace"))
+def _hash_of_runs(values: np.ndarray, samples: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` samples, of its values without those that repeat the one before."""
+    starts_run = (np.diff(samples, prepend=-1) != 0) | (np.diff(values, prepend=-1) != 0)
+    return _hash_of_each(values[starts_run], np.bincount(samples[starts_run], minlength=count))
 
 
 def _hash_of_each(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    data, edges = values.view(np.uint8).data, (offsets_of(sizes) * values.itemsize).tolist()
-    return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in pairwise(edges)], np.uint64)
+    return digests(values, offsets_of(sizes)[:-1], sizes)
 
 
-class _Change(NamedTuple):
-    """Sample `old[i]` became sample `new[i]`. For added and for removed samples, one of the two is empty."""
+def _match(old: _Hashes, new: _Hashes) -> dict[str, np.ndarray]:
+    """For each kind of change, a line for each old sample and the new one that it became.
 
-    old: np.ndarray
-    new: np.ndarray
-
-    def and_those_of(self, other: "_Change", before: np.ndarray, after: np.ndarray) -> "_Change":
-        """With the samples of `other` for which a hash differs too."""
-        differs = before[other.old] != after[other.new]
-        return _Change(np.append(self.old, other.old[differs]), np.append(self.new, other.new[differs]))
-
-
-def _match(old: _Hashes, new: _Hashes) -> dict[str, _Change]:
-    """Only samples of one record can match.
-
-    A record may have several: it gives one a turn, it stands in the data twice, or a recipe repeats it. So they are
-    matched in rounds, the most alike first. What is left was added or removed.
+    Only samples of one record can match. A record may have several: it gives one a turn, it stands in the data twice,
+    or a recipe repeats it. So they are matched in rounds, the most alike first. What is left was added or removed.
     """
     old_left, new_left = np.arange(len(old.ids)), np.arange(len(new.ids))
 
-    def take(*rounds: tuple[str, ...]) -> _Change:
+    def take(*rounds: tuple[str, ...]) -> np.ndarray:
         nonlocal old_left, new_left
-        old_taken, new_taken = [], []
-        for columns in (("record", *alike, *near) for alike in rounds for near in NEAREST_FIRST):
+        taken = []
+        # Among equal candidates, the source decides who is left over, and so under which source it is counted.
+        for columns in (("record", *alike, *near) for alike in rounds for near in (["source"], [])):
             keys = _keys(old, columns, old_left), _keys(new, columns, new_left)
             _, in_old, in_new = np.intersect1d(*keys, assume_unique=True, return_indices=True)
-            old_taken.append(old_left[in_old])
-            new_taken.append(new_left[in_new])
+            taken.append(np.column_stack([old_left[in_old], new_left[in_new]]))
             old_left, new_left = np.delete(old_left, in_old), np.delete(new_left, in_new)
-        order = np.argsort(np.concatenate(new_taken))
-        return _Change(np.concatenate(old_taken)[order], np.concatenate(new_taken)[order])
+        pairs = np.concatenate(taken)
+        return pairs[np.argsort(pairs[:, 1])]
 
-    same = take(("ids", "mask", "weights"))
-    only_weights = take(("ids", "mask"))
-    only_mask = take(("ids",))
+    def differing(column: str, pairs: np.ndarray) -> np.ndarray:
+        return pairs[getattr(old, column)[pairs[:, 0]] != getattr(new, column)[pairs[:, 1]]]
+
+    same, only_weights, only_mask = take(("ids", "mask", "weights")), take(("ids", "mask")), take(("ids",))
     ids_changed = take(("turns",), ())
     # One kind of change must not hide another from a gate, so a sample may count under several.
-    weights_changed = only_weights
-    for change in only_mask, ids_changed:
-        weights_changed = weights_changed.and_those_of(change, old.weight_runs, new.weight_runs)
     return {
         "same": same,
         "ids_changed": ids_changed,
-        "mask_changed": only_mask.and_those_of(ids_changed, old.messages, new.messages),
-        "weights_changed": weights_changed,
-        "added": _Change(old_left[:0], new_left),
-        "removed": _Change(old_left, new_left[:0]),
+        "mask_changed": np.vstack([only_mask, differing("messages", ids_changed)]),
+        "weights_changed": np.vstack([only_weights, differing("weight_runs", np.vstack([only_mask, ids_changed]))]),
+        "added": np.column_stack([np.full_like(new_left, NONE), new_left]),
+        "removed": np.column_stack([old_left, np.full_like(old_left, NONE)]),
     }
 
 
@@ -264,12 +232,12 @@ def _keys(samples: _Hashes, columns: tuple[str, ...], numbers: np.ndarray) -> np
     return keys
 
 
-def _by_source(old: _Side, new: _Side, changes: dict[str, _Change]) -> Json:
+def _by_source(old: _Side, new: _Side, changes: dict[str, np.ndarray]) -> Json:
     """A sample counts under its source in NEW, unless it was removed."""
     names = new.source_names | old.source_names
     by_source = {name: dict.fromkeys(changes, 0) for name in names.values()}
-    for name, change in changes.items():
-        sources = old.samples.source[change.old] if name == "removed" else new.samples.source[change.new]
+    for name, pairs in changes.items():
+        sources = old.samples.source[pairs[:, 0]] if name == "removed" else new.samples.source[pairs[:, 1]]
         for source, count in zip(*np.unique(sources, return_counts=True), strict=True):
             by_source[names[int(source)]][name] = int(count)
     return {name: counts for name, counts in by_source.items() if any(counts.values())}

@@ -117,10 +117,8 @@ class _Finder:
             wanted &= view(batch.column("turns_cut")) > 0
         if query.warnings:
             wanted &= view(batch.column("notes")) > 0
-        if self._earlier is not None:
-            wanted &= self._earlier[first : first + batch.num_rows] >= 0
-        elif query.warning and wanted.any():
-            wanted &= features_of(batch, self._vocabulary).has(query.warning)
+        if query.warning and wanted.any():
+            wanted &= self._have_the_warning(query.warning, batch, first)
         rows = np.flatnonzero(wanted).tolist()
         if query.line:
             rows = [row for row in rows if query.names(batch.column("source")[row].as_py(), in_recipe)]
@@ -131,8 +129,12 @@ class _Finder:
             rows = [row for row in rows if text.find(needle, starts[row], starts[row + 1]) >= 0]
         return [first + row for row in rows]
 
-    def view(self, sample: pa.RecordBatch, number: int, is_match: bool) -> Json:
-        """A sample that is no match is shown for its partner's sake, and lacks the warning that was asked for."""
+    def _have_the_warning(self, name: str, batch: pa.RecordBatch, first: int) -> np.ndarray:
+        if self._earlier is None:
+            return features_of(batch, self._vocabulary).has(name)
+        return self._earlier[first : first + batch.num_rows] >= 0
+
+    def view(self, sample: pa.RecordBatch, number: int) -> Json:
         spelled = Spelled(sample, self._vocabulary)
         (row,) = sample.select(["source", "line", "full_length", "turns_cut", "notes", *self._kept]).to_pylist()
         shown = {
@@ -145,10 +147,14 @@ class _Finder:
             "no_loss_spans": spans_of(sample)[0].tolist(),
             "stretches": spelled.stretches(),
         }
-        if is_match and self._query.warning and self._query.warning not in shown["notes"]:
-            shown["notes"].append(self._query.warning)
-        if is_match and self._earlier is not None:
-            shown["repeats"] = int(self._earlier[number])
+        # A sample that is shown for its partner's sake may lack the warning that was asked for.
+        if (
+            (name := self._query.warning)
+            and name not in shown["notes"]
+            and self._have_the_warning(name, sample, number)
+        ):
+            shown["notes"].append(name)
+            shown |= {} if self._earlier is None else {"repeats": int(self._earlier[number])}
         if self._query.tokens:
             shown["tokens"] = spelled.tokens()
         return shown
@@ -191,10 +197,10 @@ def _samples_in(tokens: TokensFolder, query: Query, most: int | None) -> list[Js
         ((tokens.sample(number), number, None) for number in places) if places else _files_to_search(tokens, query)
     )
     found = (number for batch in batches for number in finder.matches(*batch))
-    matches = dict.fromkeys(islice(found, most and min(most, len(tokens))))
+    matches = islice(found, most and min(most, len(tokens)))
     part = {"part": tokens.manifest["part"]} if "part" in tokens.manifest else {}
     return [
-        finder.view(tokens.sample(number), number, number in matches) | part | places.get(number, {})
+        finder.view(tokens.sample(number), number) | part | places.get(number, {})
         for number in with_partners(matches, tokens.task)[:most]
     ]
 
@@ -243,6 +249,7 @@ def _preview(settings: Settings, query: Query) -> Json:
 
     samples: list[Json] = []
     rejected: list[Json] = []
+    first_rejected: list[Json] = []  # to show if no record gives a sample
     counts: Counter = Counter()
     most = query.most and query.most * samples_together(settings.task)
     with tempfile.TemporaryDirectory() as scratch:
@@ -252,6 +259,7 @@ def _preview(settings: Settings, query: Query) -> Json:
         finder = _Finder(query, Vocabulary(job.tokenizer_folder), kept_names([], settings.task))
         for source, records in _few_records(sources, settings.reading(warnings), query):
             batch, report = samples_of(job, chunk_of(records, source))
+            first_rejected += report["rejected"][: MOST_REJECTED - len(first_rejected)]
             if query.sample is None and not query.filters:
                 rejected += report["rejected"]
             elif query.search:
@@ -261,12 +269,14 @@ def _preview(settings: Settings, query: Query) -> Json:
                 first = counts["samples"]
                 matches = [number for number in finder.matches(batch, first) if query.sample in (None, number)]
                 for number in with_partners(matches, settings.task):
-                    shown = finder.view(batch.slice(number - first, 1), number, number in matches)
+                    shown = finder.view(batch.slice(number - first, 1), number)
                     samples.append(shown | {"sample": None} if query.line else shown)  # earlier lines were not read
             counts.update(report["counts"])
             if most and (len(samples) >= most or len(rejected) >= MOST_REJECTED):
                 break
     warnings += input_warnings(counts)
+    if not rejected and not counts["samples"]:
+        rejected = first_rejected
     return {"task": settings.task, "samples": samples[:most], "rejected": rejected, "warnings": warnings}
 
 

@@ -12,8 +12,8 @@ from markupsafe import Markup, escape
 
 from packer.arguments import takes
 from packer.audit import answers
-from packer.audit.samples import Spelled, side_of, with_partners
-from packer.audit.stats import Balance, Survey, worst_step
+from packer.audit.samples import Spelled, with_partners
+from packer.audit.stats import Survey, worst_step
 from packer.errors import plural, record_at
 from packer.model import Json, Role
 from packer.options import Report
@@ -37,6 +37,7 @@ SAMPLE_BYTES = 60_000
 HEADING_BYTES = 1200
 STRETCH_BYTES = 50
 NEWLINE_BYTES = 24
+SIDES = {"dpo": ("rejected", "chosen"), "kto": ("labelled false", "labelled true")}
 FLAG = re.compile(r"(?<!\S)--[a-z-]{1,24}")
 
 
@@ -49,8 +50,7 @@ def report(options: Report) -> Json:
 def _report(root: Path, options: Report) -> Json:
     path, survey = options.out, Survey(root, options)
     folder = shown(options.dir).rstrip("/") if is_url(options.dir) else str(root.absolute())  # true from any folder
-    balance = survey.balance()
-    figures = survey.figures(balance)
+    figures = survey.figures()
     viewer = _Viewer(survey, figures)
     words = answers.Answers(figures, folder)
     page = _template().render(
@@ -61,7 +61,7 @@ def _report(root: Path, options: Report) -> Json:
         not_checked=not_checked_sentences(figures["not_checked"]),
         not_found=[name for name in WARNINGS if name not in figures["findings"] | figures["not_checked"]],
         length_chart=_length_chart(figures["truncation"]["full_lengths"]["histogram"], words.max_length),
-        load_charts=_load_charts(balance, figures["balance"]["first_step"]) if balance else [],
+        load_charts=_load_charts(survey.loads, survey.balance["first_step"]) if survey.balance else [],
         viewer=viewer,
     )
     with staging_beside(path) as (place, stage):
@@ -95,9 +95,8 @@ def _length_chart(histogram: list[Json], max_length: int | None) -> _Chart:
     return _Chart(bars, top, "0 tokens", right, 100 * max_length / end if max_length and max_length <= end else None)
 
 
-def _load_charts(balance: Balance, first_step: int) -> list[_Chart]:
+def _load_charts(both: list[np.ndarray], first_step: int) -> list[_Chart]:
     """The plan's and the baseline's, on one scale. The mean rank's work is below, and its waiting above."""
-    both = [balance.loads, balance.baseline_loads]
     top = int(max(loads.max() for loads in both))
     charts = []
     for loads in both:
@@ -156,19 +155,16 @@ class _Viewer:
         return [int(earlier[number]) for earlier in self._survey.audit.earlier.values() if earlier[number] >= 0][:1]
 
     def samples(self) -> Iterator[Json]:
-        measured, most_bytes = (
-            self._survey.samples,
-            min(VIEWER_BYTES // len(self.numbers) - HEADING_BYTES, SAMPLE_BYTES),
-        )
+        measured = self._survey.samples
+        most_bytes = min(VIEWER_BYTES // len(self.numbers) - HEADING_BYTES, SAMPLE_BYTES)
         for number in self.numbers:
-            sample = self._tokens.sample(number)
-            spelled, last = Spelled(sample, self._tokens.vocabulary), int(measured.last_trained[number])
+            spelled, last = Spelled(self._tokens.sample(number), self._tokens.vocabulary), measured.last_trained[number]
             is_special = np.isin(spelled.ids, self._special_ids)
             yield {
                 "number": number,
                 "place": self._tokens.record_of(number),
                 "source": self._names[measured.sources[number]] if self._figures["part"] else "",
-                "side": side_of(sample, self._tokens.task),
+                "side": SIDES.get(self._tokens.task, ("", ""))[int(measured.is_preferred[number])],
                 "length": len(spelled.ids),
                 "trained_tokens": int(measured.trained[number]),
                 "full_length": int(measured.full_lengths[number]),
@@ -214,7 +210,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"prose": _prose, "code": _code, "path": _path, "with_newlines": _with_newlines}
     environment.filters |= {"percent": answers.percent, "plural": plural}
-    return environment.get_template("page.html", globals={"IDLE": answers.IDLE, "record_at": record_at})
+    return environment.get_template("page.html", globals={"record_at": record_at})
 
 
 def _shown(value: object) -> object:

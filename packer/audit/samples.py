@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from packer.arrays import offsets_of
 from packer.model import NO_LOSS, Json, Role
@@ -83,6 +84,17 @@ def _as_stretch(image: Json) -> Json:
     return {"text": text, "image": image["key"]}
 
 
+def digests(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A hash of each of these stretches of the values."""
+    data, bounds = values.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+    return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)
+
+
+def field_digests(values: list) -> np.ndarray:
+    """A hash of each value, of whatever type. Unlike in Arrow, NaN equals itself."""
+    return np.array([xxhash.xxh3_64_intdigest(repr(value).encode()) for value in values], np.uint64)
+
+
 def span_starts(batch: pa.RecordBatch) -> np.ndarray:
     """Where each entry of the column `roles` starts, in the samples laid end to end."""
     sample_starts = offsets_of(sizes_of(batch.column("input_ids")))[:-1]
@@ -111,8 +123,3 @@ def is_preferred(batch: pa.RecordBatch, task: str) -> np.ndarray:
     if task not in TASK_FIELDS:
         return np.ones(batch.num_rows, bool)
     return view(batch.column(TASK_FIELDS[task]).cast(pa.int8())) == 1
-
-
-def side_of(sample: pa.RecordBatch, task: str) -> str:
-    words = {"dpo": ("rejected", "chosen"), "kto": ("labelled false", "labelled true")}.get(task, ("", ""))
-    return words[int(is_preferred(sample, task)[0])]

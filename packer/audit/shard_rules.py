@@ -10,16 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from packer.arrays import slices_of, stable_order
-from packer.audit.token_rules import (
-    Broken,
-    Lists,
-    Samples,
-    check_unlisted_files,
-    checking,
-    digests,
-    field_digests,
-    require,
-)
+from packer.audit.samples import digests, field_digests
+from packer.audit.token_rules import Broken, Lists, Samples, check_unlisted_files, checking, require
 from packer.model import NO_LOSS, Plan
 from packer.plan.measures import phase_starts
 from packer.store.manifest import MANIFEST

@@ -35,7 +35,6 @@ ROLES_AS_READ = (Role.markup, Role.system, Role.user, Role.image, *ANSWER_ROLES,
 MOST_ENDINGS = 5
 REJECTED_EXAMPLES = 10  # of each reason
 LONGEST_DETAIL = 500
-SAMPLE_BINS = 16
 RECORD_BINS = 24
 # The histogram of records ends here, so that a few huge ones do not squeeze all others into one bar.
 LAST_PERCENTILE = 99.5
@@ -44,15 +43,7 @@ LAST_PERCENTILE = 99.5
 @takes(Stats)
 def stats(options: Stats) -> Json:
     """Do what `packer stats` does, and return what its `--json` prints."""
-    return on_disk(options.dir, lambda root: _figures(Survey(root, options)))
-
-
-def _figures(survey: "Survey") -> Json:
-    try:
-        balance, shards_error = survey.balance(), None
-    except PackerError as error:  # as after a new run of tokenize; all the other figures still hold
-        balance, shards_error = None, " ".join(error.args)
-    return survey.figures(balance, shards_error)
+    return on_disk(options.dir, lambda root: Survey(root, options).figures())
 
 
 class Measured(NamedTuple):
@@ -75,41 +66,6 @@ class Measured(NamedTuple):
     by_role: np.ndarray  # for each role: its tokens, its trained tokens and their weight
 
 
-class Balance:
-    """How even the shards are, and at which step they are least so."""
-
-    def __init__(self, shards: ShardsFolder, true_lengths: np.ndarray) -> None:
-        self._shards, self._true_lengths, self.plan = shards, true_lengths, shards.plan()
-        lengths = padded(true_lengths, shards.pad_to)
-        self._image_work = shards.tokens.image_work if shards.tokens else None
-        costs = costs_of(lengths, shards.settings["cost"], shards.settings["hidden_size"], self._image_work)
-        saved = saved_costs(self.plan, shards.settings["cost"], shards.settings["hidden_size"])
-        self.loads = step_loads(self.plan, costs, saved)
-        self.baseline_loads = baseline_loads(self.plan, lengths, costs, shards.settings)
-
-    def figures(self, of_recipe: Json) -> Json:
-        """`of_recipe` is the `check` of the recipe that made the folder, if one did."""
-        limits = Limits(of_recipe.get("max_spread"), of_recipe.get("max_idle"))
-        settings = self._shards.settings
-        figures = figures_of(self.plan, self._true_lengths, settings, self._image_work)
-        step = worst_step(self.loads)
-        loads = self.loads[step]
-        return {
-            "settings": settings,
-            **figures,
-            "baseline_left_out_percent": 100 * (1 - int(self.baseline_loads.sum()) / int(self.loads.sum())),
-            "first_step": self._shards.first_step,
-            "worst_step": {
-                "step": self._shards.first_step + step,
-                "heaviest_rank": int(loads.argmax()),
-                "heaviest": int(loads.max()),
-                "lightest": int(loads.min()),
-                "idle_percent": idle(loads[None]),
-            },
-            "over_limits": list(limits.breaches(figures, settings).values()),
-        }
-
-
 def worst_step(loads: np.ndarray) -> int:
     """The one in which the ranks wait longest for the heaviest."""
     return int((loads.max(axis=1) * loads.shape[1] - loads.sum(axis=1)).argmax())
@@ -127,6 +83,15 @@ class Survey:
         by_file = map(self._measure, tokens.files, tokens.batches())
         self.samples = Measured(*map(np.concatenate, zip(*by_file, strict=True)))
         self.audit = Audit(tokens, near_duplicates=options.near_duplicates, workers=options.workers)
+        self.balance: Json | None = None
+        self.loads: list[np.ndarray] = []  # of the plan and of its baseline, by step and rank
+        self._in_no_shard: dict[str, np.ndarray] = {}
+        self._shards_error = None
+        try:
+            if (tokens.root / "shards").exists():
+                self._measure_plan(ShardsFolder(tokens.root))
+        except PackerError as error:  # as after a new run of tokenize; all the other figures still hold
+            self._shards_error = " ".join(error.args)
 
     def _measure(self, file: Json, batch: pa.RecordBatch) -> Measured:
         names = [file["source"]] * batch.num_rows if "source" in file else batch.column("source").to_pylist()
@@ -164,11 +129,34 @@ class Survey:
             by_role=np.column_stack(by_role)[None],
         )
 
-    def balance(self) -> Balance | None:
-        root = self.tokens.root
-        return Balance(ShardsFolder(root), self.samples.lengths) if (root / "shards").exists() else None
+    def _measure_plan(self, shards: ShardsFolder) -> None:
+        plan, settings, image_work = shards.plan(), shards.settings, self.tokens.image_work
+        lengths, cost = padded(self.samples.lengths, shards.pad_to), (settings["cost"], settings["hidden_size"])
+        costs = costs_of(lengths, *cost, image_work)
+        loads, baseline = (
+            step_loads(plan, costs, saved_costs(plan, *cost)),
+            baseline_loads(plan, lengths, costs, settings),
+        )
+        figures, step = figures_of(plan, self.samples.lengths, settings, image_work), worst_step(loads)
+        gates = self.tokens.manifest.get("recipe", {}).get("check") or {}
+        limits = Limits(gates.get("max_spread"), gates.get("max_idle"))
+        self.loads, self._in_no_shard = [loads, baseline], plan.dropped
+        self.balance = {
+            "settings": settings,
+            **figures,
+            "baseline_left_out_percent": 100 * (1 - int(baseline.sum()) / int(loads.sum())),
+            "first_step": shards.first_step,
+            "worst_step": {
+                "step": shards.first_step + step,
+                "heaviest_rank": int(loads[step].argmax()),
+                "heaviest": int(loads[step].max()),
+                "lightest": int(loads[step].min()),
+                "idle_percent": idle(loads[step, None]),
+            },
+            "over_limits": list(limits.breaches(figures, settings).values()),
+        }
 
-    def figures(self, balance: Balance | None, shards_error: str | None = None) -> Json:
+    def figures(self) -> Json:
         tokens, samples, audit, rejected = self.tokens, self.samples, self.audit, _Rejected(self.tokens)
         settings, counts, facts = tokens.manifest["settings"], tokens.manifest["counts"], tokens.vocabulary.facts
         preferences = _preferences(samples, tokens.task)
@@ -186,9 +174,8 @@ class Survey:
             "trained_tokens": int(samples.trained.sum()),
             "weighted": tokens.is_weighted,
             "weight": float(samples.weights.sum()),
-            "sources": self._sources(rejected.by_source, balance.plan.dropped if balance else {}),
-            "lengths": _range_of(samples.lengths)
-            | {"histogram": _histogram(samples.lengths, SAMPLE_BINS, samples=None)},
+            "sources": self._sources(rejected.by_source),
+            "lengths": _range_of(samples.lengths),
             "truncation": _truncation(samples, rejected.too_long, settings["max_length"], tokens.task),
             "context_length": facts.context_length,
             "roles": {role.name: roles[role.name] for role in ROLES_AS_READ if roles[role.name]["tokens"]},
@@ -201,26 +188,25 @@ class Survey:
             "audit": {name: audit.count(name) for name in audit.has},
             "input_warnings": counts["input_warnings"],
             "changed_by_reason": counts["changed_by_reason"],
-            "balance": balance.figures(tokens.manifest.get("recipe", {}).get("check") or {}) if balance else None,
-            "shards_error": shards_error,
+            "balance": self.balance,
+            "shards_error": self._shards_error,
             "turns": None if preferences else _turn_costs(samples, facts.hidden_size),
             "preferences": preferences,
         }
 
-    def _sources(self, rejected: dict[str, Counter], in_no_shard: dict[str, np.ndarray]) -> dict[str, Json]:
+    def _sources(self, rejected: dict[str, Counter]) -> dict[str, Json]:
         """A source's `records` are its `dropped`, its `held_out` and its `kept`, as in the summary of a build."""
         samples, manifest = self.samples, self.tokens.manifest
         names, once = list(dict.fromkeys([*self._positions, *rejected])), ~samples.is_repeat
         of_samples = {
             "kept": once & samples.ends_record,
             "shortened": once & (samples.turns_cut > 0),
-            "tokens_cut": once * (samples.full_lengths - samples.lengths),
             "samples": np.ones_like(once),
             "tokens": samples.lengths,
             "trained_tokens": samples.trained,
         }
         sums = {key: sums_by(samples.sources, its.astype(np.int64), len(names)) for key, its in of_samples.items()}
-        left_out = {reason: Counter(samples.sources[ids].tolist()) for reason, ids in in_no_shard.items()}
+        left_out = {reason: Counter(samples.sources[ids].tolist()) for reason, ids in self._in_no_shard.items()}
         weights = np.bincount(samples.sources, samples.weights, len(names))
         figures, all_trained = {}, int(samples.trained.sum())
         for position, name in enumerate(names):
@@ -317,7 +303,7 @@ def _truncation(samples: Measured, too_long: np.ndarray, max_length: int, task: 
         "too_long": len(too_long),
         "tokens_lost": tokens_lost,
         "lost_percent": 100 * tokens_lost / int(records.sum()),
-        "full_lengths": _range_of(records) | {"histogram": _record_histogram(records, is_cut)},
+        "full_lengths": _range_of(records) | {"histogram": _histogram(records, is_cut)},
         "whole_percent_at": {str(limit): float(100 * (records <= limit).mean()) for limit in limits},
     }
 
@@ -336,21 +322,15 @@ def _exponent_to_reach(number: int) -> int:
     return (number - 1).bit_length()
 
 
-def _histogram(lengths: np.ndarray, most_bins: int, **counted: np.ndarray | None) -> list[Json]:
-    """Each bin has a count for each of `counted`: of the lengths for which that is true, or of all."""
-    width = 2 ** _exponent_to_reach(divide_up(int(lengths.max()), most_bins))
-    bins = (lengths - 1) // width
-    counts = {name: np.bincount(bins, which) for name, which in counted.items()}
-    return [
-        {"from": index * width + 1, "to": (index + 1) * width} | {name: int(its[index]) for name, its in counts.items()}
-        for index in range(bins.max() + 1)
-    ]
-
-
-def _record_histogram(lengths: np.ndarray, is_cut: np.ndarray) -> list[Json]:
+def _histogram(lengths: np.ndarray, is_cut: np.ndarray) -> list[Json]:
     """The last bin also takes all that are longer."""
     end = int(np.percentile(lengths, LAST_PERCENTILE, method="higher"))
-    histogram = _histogram(np.minimum(lengths, end), RECORD_BINS, records=None, cut=is_cut)
+    width = 2 ** _exponent_to_reach(divide_up(end, RECORD_BINS))
+    bins = (np.minimum(lengths, end) - 1) // width
+    histogram = [
+        {"from": index * width + 1, "to": (index + 1) * width, "records": int(records), "cut": int(cut)}
+        for index, (records, cut) in enumerate(zip(np.bincount(bins), np.bincount(bins, is_cut), strict=True))
+    ]
     histogram[-1]["to"] = max(histogram[-1]["to"], int(lengths.max()))
     return histogram
 
@@ -370,7 +350,6 @@ def _turn_costs(samples: Measured, hidden_size: int | None) -> Json | None:
     as_stored = (np.ones_like(samples.turns), samples.lengths, samples.lengths**2)
     if_split = (samples.turns, samples.split_tokens, samples.split_squares)
     return {
-        "hidden_size": hidden_size,
         "multi_turn": cost(has_turns & samples.ends_record, *as_stored),
         "one_a_turn": cost(has_turns, *np.where(is_split, as_stored, if_split)),
     }

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from packer.audit.samples import record_ends
+from packer.audit.samples import digests, field_digests, record_ends
 from packer.errors import PackerError, record_at
 from packer.model import NO_LOSS, Json
 from packer.store.images import IMAGE_SPANS, ImageStore, read_vision, spans_in
@@ -59,17 +58,6 @@ class Lists:
 
     def __getitem__(self, line: int) -> np.ndarray:
         return self.values[self.offsets[line] : self.offsets[line + 1]]
-
-
-def digests(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A hash of each of these stretches of the values."""
-    data, bounds = values.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-    return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)
-
-
-def field_digests(values: list) -> np.ndarray:
-    """A hash of each value, of whatever type. Unlike in Arrow, NaN equals itself."""
-    return np.array([xxhash.xxh3_64_intdigest(repr(value).encode()) for value in values], np.uint64)
 
 
 def check_unlisted_files(folder: Path, manifest: Json) -> None:

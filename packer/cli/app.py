@@ -15,12 +15,11 @@ import typer
 import packer
 from packer import options
 from packer.arguments import REQUIRED, Option, Options, from_words, kinds_of, option, options_of
-from packer.cli import failure_status, markdown, summaries
-from packer.cli.check import check_as_markdown, print_check
-from packer.cli.diff import diff_as_markdown, print_diff
+from packer.cli import failure_status, summaries
+from packer.cli.audits import print_check, print_stats
+from packer.cli.diff import print_diff
 from packer.cli.inspect import print_inspect
-from packer.cli.output import print_error, print_json, showing_progress, warn
-from packer.cli.stats import print_stats
+from packer.cli.output import appending_markdown, print_error, print_json, say_wrapped, showing_progress, warn
 from packer.errors import PackerError, UsageError, plural
 from packer.urls import without_credentials
 
@@ -40,10 +39,7 @@ COMMANDS: dict[type[Options], Callable[[Any, Any], None]] = {
     options.Init: lambda result, _: summaries.print_init(result),
     options.Build: lambda result, _: summaries.print_build(result),
 }
-AS_MARKDOWN: dict[type[Options], Callable[[Any, Any], list[str]]] = {
-    options.Check: check_as_markdown,
-    options.Diff: lambda result, _: diff_as_markdown(result),
-}
+HAVE_MARKDOWN = (options.Check, options.Diff)
 
 
 class Printing(Options):
@@ -92,7 +88,7 @@ def run(arguments: list[str]) -> int:
 
 def _add(command: type[Options]) -> None:
     declared = {name: option for name, option in options_of(command).items() if option.flags or option.is_positional}
-    printing = [option for name, option in options_of(Printing).items() if name == "json" or command in AS_MARKDOWN]
+    printing = [option for name, option in options_of(Printing).items() if name == "json" or command in HAVE_MARKDOWN]
 
     def callback(**parsed: Any) -> None:
         given = {
@@ -141,10 +137,14 @@ def _run(command: type[Options], given: dict[str, Any], printing: Printing) -> N
 
     for warning in result.get("warnings", ()):
         warn(warning)
-    for failure in result.get("failures", ()):
-        print_error("{file}: [{rule}] {detail}".format(**failure), "", as_json=False)
+    failures = ["{file}: [{rule}] {detail}".format(**failure) for failure in result.get("failures", ())]
+    for failure in failures:
+        print_error(failure, "", as_json=False)
     if printing.markdown:
-        markdown.append(Path(printing.markdown), AS_MARKDOWN[command](result, asked))
+        with appending_markdown(Path(printing.markdown), f"packer {command.__name__.lower()}"):
+            COMMANDS[command](result, asked)
+            for failure in failures:
+                say_wrapped(failure, indent=0, bullet="error: ")
     if printing.json:
         print_json(result)
     else:

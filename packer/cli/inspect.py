@@ -8,9 +8,9 @@ from typing import Any
 
 from typer import style
 
-from packer.cli.output import print_table, say
+from packer.cli.output import print_table, say, times
 from packer.errors import plural, record_at
-from packer.visible import times, visible, visible_line
+from packer.visible import visible, visible_line
 
 EXCERPT = 48
 

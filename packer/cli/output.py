@@ -1,16 +1,21 @@
 """Printing. Users' text passes through `visible`, and is never read as markup."""
 
+import io
 import json
+import re
 import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 
 from packer.visible import visible, visible_line
 from packer.warning_table import CODE
 
 WIDTH = 100
+PERCENT = re.compile(r"[<>]?[\d.]+%")
+MOST_MARKDOWN = 30_000  # characters; a GitHub comment holds 65,536, and may be for both `diff` and `check`
 SECONDS_A_LINE = 5  # of progress, so a short run prints none
 
 
@@ -45,7 +50,10 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     rows = list(rows)
     cells = [[f"{cell:,}" if isinstance(cell, int) else visible_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    numeric = [any(isinstance(cell, int) for cell in column) for column in zip(*rows, strict=True)]
+    numeric = [
+        any(isinstance(cell, int) or PERCENT.fullmatch(str(cell)) for cell in column)
+        for column in zip(*rows, strict=True)
+    ]
     for row in cells:
         aligned = (
             cell.rjust(width) if right else cell.ljust(width)
@@ -54,8 +62,26 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  " + "  ".join(aligned).rstrip())
 
 
+def times(weight: float) -> str:
+    """What stands after a trained text or token to show its weight. The usual ones need no showing."""
+    return "" if weight in (0, 1) else f" x{weight:g}"
+
+
 def counted(counts: dict[str, int]) -> str:
     return f" ({', '.join(f'{count:,} {name}' for name, count in counts.items())})" if counts else ""
+
+
+@contextmanager
+def appending_markdown(path: Path, heading: str) -> Iterator[None]:
+    """What the block prints goes to the file as code, in which GitHub finds no link, image, HTML or mention."""
+    with redirect_stdout(io.StringIO()) as printed:
+        yield
+    text = printed.getvalue()
+    if len(text) > MOST_MARKDOWN:
+        text = f"{text[:MOST_MARKDOWN]}…\n\nThe rest did not fit. Run the command in a terminal to see it all.\n"
+    text = re.sub("(?m)^(?= {0,3}```)", "    ", text)  # so far indented, a line cannot close the block
+    with path.open("a", encoding="utf-8") as file:
+        file.write(f"### {heading}\n\n```text\n{text}```\n\n")
 
 
 @contextmanager

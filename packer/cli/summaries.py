@@ -152,7 +152,7 @@ def _row(name: str, figures: dict[str, Any]) -> tuple[object, ...]:
         figures["shortened"],
         figures["samples"],
         figures["trained_tokens"],
-        f"{figures['share']:6.1%}",
+        f"{figures['share']:.1%}",
         f"{figures['repeat']:6.2f}",
         counted(figures["dropped"]).strip(),
     )

@@ -13,7 +13,7 @@ import xxhash
 
 from packer.arrays import offsets_of, places_in
 from packer.audit.find.texts import mixed
-from packer.audit.token_rules import digests
+from packer.audit.samples import digests
 from packer.errors import PackerError
 from packer.mix.recipe import Recipe
 from packer.mix.records import Copy, Records

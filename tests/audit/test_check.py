@@ -234,5 +234,5 @@ def test_limits_on_rejected_records_and_trained_tokens_with_a_markdown_summary(t
     (tmp_path / "job.md").write_text("earlier step\n")
     cli("check", "--max-rejected", 24, "--min-trained", 50, "--markdown", "job.md", status=1, cwd=tmp_path)
     page = (tmp_path / "job.md").read_text()
-    assert page.startswith("earlier step\n### packer check failed")
-    assert "25.00% of records are rejected" in page and r"min\_trained" in page and "| Spread | 0 tokens |" in page
+    assert page.startswith("earlier step\n### packer check\n\n```text\npacked: FAILED")
+    assert "25.00% of records are rejected" in page and "[min_trained]" in page and "spread          0 of" in page

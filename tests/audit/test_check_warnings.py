@@ -24,7 +24,7 @@ def test_a_check_that_passes_still_lists_the_warnings(tmp_path):
     packer.balance(tmp_path / "packed", dp=1)
     printed = cli("check", "--markdown", "job.md", cwd=tmp_path).stdout
     assert printed.startswith("packed: passed, with 1 warning")
-    for text in (" ".join(printed.split()), (tmp_path / "job.md").read_text()):
+    for text in (" ".join(its.split()) for its in (printed, (tmp_path / "job.md").read_text())):
         assert "unclosed" in text and "data.jsonl:1" in text and WARNINGS["unclosed"].fix in text
         assert "Not checked: near_duplicate" in text
     result = cli_json("check", cwd=tmp_path)

@@ -128,13 +128,19 @@ def test_a_preview_shows_what_tokenize_would_write_and_writes_nothing(folder, tm
     assert list(tmp_path.iterdir()) == [data]
 
 
+@pytest.mark.parametrize("choice", [[], ["--search", "zebra"], ["--warnings"], ["--sample", 0]])
+def test_a_preview_says_why_no_record_gave_a_sample(choice, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", [RECORDS[1]] * 9)
+    assert cli("inspect", data, *choice).stdout.count("was rejected (nothing_trained)") == 5
+
+
 def test_stats_count_what_is_there(folder):
     stats, samples = cli_json("stats", cwd=folder), read_samples(folder / "packed")
     trained = sum(label != -100 for sample in samples for label in labels_of(sample))
     assert stats["roles"]["reply"] == {"tokens": trained, "trained_tokens": trained, "weight": trained}
     assert stats["roles"]["system"]["tokens"] == 2 * len(load_tokenizer(SMOL).encode("Rules"))
     assert sum(role["tokens"] for role in stats["roles"].values()) == sum(len(s["input_ids"]) for s in samples)
-    assert sum(bar["samples"] for bar in stats["lengths"]["histogram"]) == 4
+    assert stats["lengths"]["max"] == max(len(sample["input_ids"]) for sample in samples)
     assert stats["audit"]["duplicate"] == {"samples": 1, "examples": [3]}
     assert {name: found["examples"] for name, found in stats["audit"].items() if found["samples"]} == {
         "special_text": [2],

@@ -169,14 +169,15 @@ def test_a_bad_answer_is_serious_only_where_it_is_preferred(task, tmp_path):
     assert verdict(tmp_path / "packed").level == "look" and "teaches the opposite" in printed(tmp_path / "packed")
     tokenized(tmp_path, [{"prompt": "A?", **avoided}, {"prompt": "B?", **preferred}], task=task)
     assert packer.stats(tmp_path / "packed")["serious_samples"] == 1
-    assert "in 1 sample whose answer is preferred, and in 1 other" in verdict(tmp_path / "packed").points[0].text
+    assert verdict(tmp_path / "packed").points[0][1].startswith("`repetition` in 1 sample.")
 
 
 def test_the_verdict_accounts_for_every_dropped_record(tmp_path):
     built(tmp_path, {"a": {"data": chats(10) + chats(1), "limit": 6}}, drop=["duplicate"])
     assert packer.stats(tmp_path / "out/train")["rejected"] == 5
-    (point,) = verdict(tmp_path / "out/train").points
-    assert point.text.startswith("1 record gave no sample (`duplicate`). The recipe left out 4 more")
+    assert verdict(tmp_path / "out/train").points == [
+        ("mixture", "5 records gave no sample: 1 `duplicate`, 4 `limit`.")
+    ]
 
 
 def test_the_viewer_spends_no_place_on_a_recipes_repeats(tmp_path):
@@ -221,7 +222,7 @@ def test_a_resumed_run_of_several_epochs_keeps_its_step_numbers(packed, tmp_path
     assert "left out 32 samples for `--drop-last`, summed over the epochs" in printed(packed)
     packer.balance(packed, dp=3, from_step=7, **flags)
     assert_names_the_worst_step(packed)
-    assert "in a run of 2 epochs. They start at step 7," in printed(packed)
+    assert "from step 7 of a run of 2 epochs." in printed(packed)
     run_as_printed(re.search("`(packer inspect [^`]*--step[^`]*)`", printed(packed))[1], tmp_path)
     packer.report(packed, out=tmp_path / "report.html")
     last = read_shards(packed)[0][-1]["step"]

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 import packer
 from packer.cli import diff as diff_cli
-from packer.cli import markdown
+from packer.cli.output import appending_markdown
 from tests.audit.diff.support import made, template
 from tests.mix.support import chats
 from tests.support import COMMAND, assistant, chat, cli, cli_json, user, write_jsonl
@@ -42,13 +42,17 @@ def test_the_data_is_shown_as_text_and_never_as_markup(tmp_path):
     packer.tokenize(data, out=tmp_path / "new", system=ODD)
     assert "\x1b" not in cli("diff", "old", "new", status=1, cwd=tmp_path).stdout
     html = html_of(comment_for(tmp_path))
-    assert "&lt;img src=x&gt;" in html and "&lt;b&gt;@a|`b`.jsonl</code></td>" in html
+    assert "&lt;img src=x&gt;" in html and "&lt;b&gt;@a|`b`.jsonl" in html
     outside_code = re.sub(r"<code.*?</code>", "", html, flags=re.DOTALL)
     assert not re.search("@|example.com|Title|<img|<b>|\x1b", outside_code)
 
 
-def test_escaped_text_mentions_nobody():
-    assert html_of(markdown.escaped("@team #1 <b>*x*")) == "<p>@\u200bteam #\u200b1 &lt;b&gt;*x*</p>\n"
+def test_no_line_closes_the_block_of_code(tmp_path):
+    with appending_markdown(tmp_path / "comment.md", "packer diff"):
+        print("```\n@a\n   `````\n@b")
+    assert re.fullmatch(
+        r"<h3>packer diff</h3>\n<pre><code[^<]*</code></pre>\n", html_of((tmp_path / "comment.md").read_text())
+    )
 
 
 @pytest.mark.parametrize("letter", ["x", "😀", "`", "\x1b"])
@@ -59,8 +63,10 @@ def test_a_comment_fits_however_much_differs(letter, tmp_path):
     result["template_diff"] = [long] * 500
     result["sources"] = {f"{number}{long}": dict.fromkeys(diff_cli.KINDS, 1) for number in range(500)}
     result["examples"] *= 500
-    comment = "\n\n".join(diff_cli.diff_as_markdown(result))
-    assert len(comment) < 60_000 and "did not fit" in comment and "475 more sources" in comment
+    with appending_markdown(tmp_path / "comment.md", "packer diff"):
+        diff_cli.print_diff(result)
+    comment = (tmp_path / "comment.md").read_text()
+    assert len(comment) < 32_000 and "did not fit" in comment and comment.count("475 more rows") == 3
 
 
 def test_a_gate_fails_only_on_its_kinds_of_change(tmp_path):

@@ -18,6 +18,7 @@ import xxhash
 from packer.arrays import first_alike, slices_of
 from packer.audit.find import near
 from packer.audit.find.texts import Spans, Words, mixed, spans_in, words_of
+from packer.audit.samples import is_preferred
 from packer.model import AS_GIVEN, Json, Role
 from packer.store.arrow import flat, map_verified, sizes_of, view
 from packer.store.images import image_hashes
@@ -69,9 +70,9 @@ class Audit:
     def _is_preferred(self) -> np.ndarray:
         """Of preference data, the model learns to avoid the other samples."""
         tokens = self._tokens
-        if tokens.task == "kto":
-            return np.array([label for batch in tokens.batches() for label in batch.column("label").to_pylist()])
-        return np.arange(len(tokens)) % 2 == 0 if tokens.task == "dpo" else np.ones(len(tokens), bool)
+        if tokens.task == "sft":
+            return np.ones(len(tokens), bool)
+        return np.concatenate([is_preferred(batch, tokens.task) for batch in tokens.batches()])
 
     def found(self) -> dict[str, Json]:
         """The warnings that some sample has, the serious ones first."""
@@ -179,15 +180,15 @@ def features_of(batch: pa.RecordBatch, vocabulary: Vocabulary, warnings: bool = 
 
 def features_in(tokens: TokensFolder, *, workers: int | None = None, **wanted: bool) -> Features:
     tokenizer = tokens.tokenizer_path.absolute(), tokens.manifest["tokenizer_fingerprint"]
-    tasks = ((tokens.path.absolute(), file, tokens.passed, tokenizer, wanted) for file in tokens.files)
+    tasks = ((tokens.path.absolute(), file, tokenizer, wanted) for file in tokens.files)
     is_large = tokens.manifest["counts"]["tokens"] >= TOKENS_WORTH_A_POOL
     with Workers(workers if is_large else 1, None) as pool, closing(pool.run(_features_of_file, tasks)) as parts:
         return Features.joined(parts)
 
 
-def _features_of_file(task: tuple[Path, Json, set[tuple], tuple[Path, str], dict[str, bool]]) -> Features:
-    folder, file, passed, tokenizer, wanted = task
-    (batch,) = map_verified(folder, file, passed)
+def _features_of_file(task: tuple[Path, Json, tuple[Path, str], dict[str, bool]]) -> Features:
+    folder, file, tokenizer, wanted = task
+    (batch,) = map_verified(folder, file)
     features = features_of(batch, last_vocabulary(*tokenizer), **wanted)
     # A line that two sources of a recipe read is two records, and no repeat.
     source = xxhash.xxh3_64_intdigest(file.get("source", "").encode())
