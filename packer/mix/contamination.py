@@ -16,7 +16,7 @@ from packer.mix.recipe import Recipe
 from packer.mix.sources import Found
 from packer.model import Conversation, Json, PlainText, Role
 from packer.read.chunks import read_chunks, records_of
-from packer.read.fields import ANSWER, LABEL, MEDIA, PREFERENCE, PROMPT, plain_key
+from packer.read.keys import ANSWER, LABEL, MEDIA, PREFERENCE, PROMPT, plain_key
 from packer.read.records import parse_record
 from packer.read.transcript import ReadOptions
 

@@ -8,7 +8,8 @@
 chunks.py reads JSON Lines itself. It hands other formats to documents.py, sheets.py and tables.py, which share
 pieces.py.
 
-layouts.py has the table of layouts. They take values from fields.py and add messages to transcript.py. messages.py,
-parts.py, tools.py, loss.py and columns.py each read one kind of field, and unread.py judges those that are left.
-moss.py, pretokenized.py and preferences.py read the records that are no plain conversations.
+layouts.py has the table of layouts. They take values from fields.py, under the spellings in keys.py, and add messages
+to transcript.py. messages.py, parts.py, tools.py, images.py, loss.py and columns.py each read one kind of field.
+unread.py and verdicts.py judge those that are left, and unknown.py a record that no layout knows. moss.py,
+pretokenized.py and preferences.py read the records that are no plain conversations.
 """

@@ -1,25 +1,12 @@
 """Fields that no layout names: those that --column reads, and the passage and the options of a question."""
 
-import json
 import re
 from string import ascii_uppercase
 from typing import Any
 
 from packer.errors import InvalidRecord
-from packer.read.fields import (
-    ANSWER,
-    EMPTY,
-    KEYS_OF_COLUMN,
-    MESSAGES,
-    PROMPT,
-    Fields,
-    column_flags,
-    keys_of,
-    number_text,
-    plain_key,
-    spellings,
-    structure,
-)
+from packer.read.fields import EMPTY, Fields, as_text, column_flag, keys_of, spellings, structure
+from packer.read.keys import ANSWER, KEYS_OF_COLUMN, MESSAGES, PROMPT, plain_key
 from packer.read.messages import as_message_list, holds_conversation
 from packer.read.transcript import Transcript
 
@@ -41,34 +28,31 @@ LIKE_OPTIONS = re.compile("|".join((*ALL_OPTIONS, "option", "choice", "passage",
 
 def apply_columns(record: Fields, transcript: Transcript) -> None:
     """Make the record's fields appear under the keys that the layouts read."""
-    columns = transcript.options.columns
+    columns, findings = transcript.options.columns, transcript.findings
     passed_over: dict[str, set[int]] = {}
-    found = {name: [(path, look_up(record, path, passed_over)) for path in paths] for name, paths in columns.items()}
+    found = {name: {path: look_up(record, path, passed_over) for path in paths} for name, paths in columns.items()}
     for place, items in passed_over.items():
         if items and place.partition(".")[0] not in transcript.options.keep:
-            transcript.findings.update((f"unread:{place}[]", f"suspect:{place}[]"))
+            findings.update((f"unread:{place}[]", f"suspect:{place}[]"))
     hidden = {key for name in columns for key in (*KEYS_OF_COLUMN[name], *RIVALS.get(name, ()))}
     record.filled = tuple(key for key in record.filled if plain_key(key) not in hidden and key not in record.read)
     keys, values = dict(spellings(record.filled)), dict(record.value)
     for name, fields in found.items():
-        present = {path: value for path, value in fields if value is not None}
+        present = {path: value for path, value in fields.items() if value is not None}
         if not present and name in REQUIRED:
-            raise InvalidRecord(
-                "malformed",
-                f"`{columns[name][0]}`, which --column {name} names, is missing or null. "
-                f"The record's keys are {keys_of(record)}.",
-            )
+            detail = f"`{columns[name][0]}`, which --column {name} names, is missing or null."
+            raise InvalidRecord("malformed", f"{detail} The record's keys are {keys_of(record)}.")
         if name not in REQUIRED or len(fields) > 1:
-            transcript.findings.update(("present:" if path in present else "absent:") + path for path in columns[name])
+            findings.update(("present:" if path in present else "absent:") + path for path in fields)
         if not present:
             continue
-        key = " + ".join(present)
-        value = next(iter(present.values()))
+        key, value = " + ".join(present), next(iter(present.values()))
         if name == "completion" and holds_conversation(value):
-            way_out = f"Pass {column_flags(('messages', f'{key}.messages'))} in its place"
+            way_out = f"Pass {column_flag('messages', f'{key}.messages')} in its place"
             raise InvalidRecord("malformed", f"`{key}` holds a whole record, and not only an answer.", way_out)
         if len(present) > 1 or (name in TEXTS and not (name in ("prompt", "completion") and as_message_list(value))):
-            value = "\n\n".join(filter(None, (_as_text(item, name, transcript.findings) for item in present.values())))
+            written = as_text if name in ("completion", "chosen", "rejected") else _as_lines  # an answer stays JSON
+            value = "\n\n".join(filter(None, (written(item, findings) for item in present.values())))
         if key in keys.values():  # one field under two names
             key = f"{key} (as {name})"
         keys[KEYS_OF_COLUMN[name][0]], values[key] = key, value
@@ -82,9 +66,8 @@ def look_up(record: Fields, path: str, passed_over: dict[str, set[int]]) -> Any:
     value: Any = record
     for count, step in enumerate(steps):
         place = record.prefix + ".".join(steps[:count])
-        value = structure(value)
-        if isinstance(value, dict):
-            known = [fields for fields in record.opened if fields.prefix == f"{place}."]
+        if isinstance(value := structure(value), dict):
+            known = [fields for fields in record.opened if fields.place == place]
             value = known[0] if known else record.open(value, place)
         if isinstance(value, Fields) and step in value.value:
             value.read.add(step)
@@ -100,19 +83,22 @@ def look_up(record: Fields, path: str, passed_over: dict[str, set[int]]) -> Any:
     return value
 
 
-def _as_text(value: Any, name: str, findings: set[str]) -> str:
-    """Plain values in a list or an object, such as a question's options, get a line each. An answer stays JSON."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float):
-        return number_text(value, findings)
-    if name not in ("completion", "chosen", "rejected"):
-        value = _by_label(value)
-        if isinstance(value, dict) and all(isinstance(item, str | int | float) for item in value.values()):
-            return "\n".join(f"{label}. {_as_option(item, findings)}" for label, item in value.items())
-        if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
-            return "\n".join(_as_option(item, findings) for item in value)
-    return json.dumps(value, ensure_ascii=False)
+def _as_lines(value: Any, findings: set[str]) -> str:
+    """Plain values in a list or an object, such as a question's options, get a line each."""
+    value = _by_label(value)
+    if isinstance(value, dict) and _are_plain(value.values()):
+        return "\n".join(f"{label}. {_as_option(item, findings)}" for label, item in value.items())
+    if isinstance(value, list) and _are_plain(value):
+        return "\n".join(_as_option(item, findings) for item in value)
+    return as_text(value, findings)
+
+
+def _as_option(value: str | float, findings: set[str]) -> str:
+    return str(value) if isinstance(value, bool) else as_text(value, findings)
+
+
+def _are_plain(values: Any) -> bool:
+    return all(isinstance(value, str | int | float) for value in values)
 
 
 def _by_label(options: Any) -> Any:
@@ -125,42 +111,32 @@ def _by_label(options: Any) -> Any:
     return options
 
 
-def _as_option(value: str | float, findings: set[str]) -> str:
-    return number_text(value, findings) if isinstance(value, float) else str(value)
-
-
 def with_options(question: str, record: Fields, transcript: Transcript) -> str:
-    keys = [key for key in record.unread() if LIKE_OPTIONS.fullmatch(plain_key(key))]
-    unread = {plain_key(key): key for key in keys if key not in transcript.options.keep}
+    """Followed by its passage and its options, unless it holds them already."""
+    unread = {plain_key(key): key for key in record.unread() if key not in transcript.options.keep}
     columns = [name for name in unread if ONE_OPTION.fullmatch(name)]
     groups = [[name] for name in ("passage", *ALL_OPTIONS) if name in unread] + [columns] * (len(columns) > 1)
     for names in groups:
         value = {name[-1].upper(): record.peek(name) for name in names} if names[1:] else structure(record.peek(*names))
         texts, answer = _texts_of(value := _by_label(value)), str(record.peek(*ANSWER)).strip()
         lacks_letters = names != ["passage"] and answer in LETTERS and not re.search(rf"\b{answer}\b", question)
-        if not texts or (all(str(text) in question for text in texts) and not lacks_letters):
+        if not texts or (all(text in question for text in texts) and not lacks_letters):
             continue
-        if isinstance(value, list):
-            value = _as_the_answer_names_them(value, answer, unread[names[0]])
-        question += "\n\n" + _as_text(value, "prompt", transcript.findings)
+        if isinstance(value, list) and answer not in texts and len(value) <= len(LETTERS):
+            if answer.isdecimal():
+                detail = f"the answer is {answer}, and packer cannot tell if it counts `{names[0]}` from 0 or from 1."
+                raise InvalidRecord("malformed", detail, "Give the letter or the text of the option in its place")
+            value = dict(zip(LETTERS, value, strict=False))
+        question += "\n\n" + _as_lines(value, transcript.findings)
         record.read.update(unread[name] for name in names)
         transcript.findings.add("changed:passage_added" if names == ["passage"] else "changed:options_added")
     return question
 
 
-def _texts_of(value: Any) -> list:
+def _texts_of(value: Any) -> list[str]:
     """Empty if these are no options, such as an API's `choices` or Ollama's settings."""
     if isinstance(value, dict) and all(len(label) < 4 for label in value):
         value = list(value.values())
-    if isinstance(value, list) and len(value) > 1 and all(isinstance(text, str | int | float) for text in value):
-        return value
+    if isinstance(value, list) and len(value) > 1 and _are_plain(value):
+        return list(map(str, value))
     return [value] if isinstance(value, str) else []
-
-
-def _as_the_answer_names_them(options: list, answer: str, key: str) -> list | dict:
-    if answer in map(str, options) or len(options) > len(LETTERS):
-        return options
-    if answer.isdecimal():
-        detail = f"the answer is {answer}, and packer cannot tell if it counts `{key}` from 0 or from 1."
-        raise InvalidRecord("malformed", detail, "Give the letter or the text of the option in its place")
-    return dict(zip(LETTERS, options, strict=False))

@@ -16,53 +16,7 @@ from typing import Any
 from packer.errors import InvalidRecord
 from packer.json_text import parse_embedded
 from packer.model import Json
-
-# The usual spellings of keys and roles, as plain keys. Of several that a record has, the first is read.
-MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "contents")
-SYSTEM = ("system", "systemprompt", "systeminstruction", "systemmessage", "instructions")
-PROMPT = ("instruction", "prompt", "question", "query", "input", "inputs", "inputtext", "textinput", "human", "user")
-ANSWER = ("output", "completion", "response", "answer", "target", "targets", "outputtext", "assistant", "bot")
-REASONING = ("reasoningcontent", "thinking", "reasoning")
-TOOLS = ("tools", "functions", "toolconfig")
-CHOSEN = ("chosen", "chosenmessages", "chosenresponse", "preferredoutput")
-REJECTED = ("rejected", "rejectedmessages", "rejectedresponse", "nonpreferredoutput")
-# The keys that stop a record from being read as one to imitate.
-PREFERENCE = ("rejected", "rejectedresponse", "nonpreferredoutput", "chosen", "chosenmessages")
-LABEL = ("label", "ktotag")
-MEDIA = ("images", "image", "videos", "video", "audios", "audio", "rejectedimages")
-# What a column such as Nemotron's `reasoning` holds in place of a thought.
-MODES_OF_REASONING = {"on", "off", "true", "false", "yes", "no", "none", "auto", "minimal", "low", "medium", "high"}
-WEIGHTS = ("lossweight", "weight", "lossscale", "sampleweight")
-
-# For each name of --column, the keys that are read without it.
-KEYS_OF_COLUMN = {
-    "messages": MESSAGES,
-    "system": SYSTEM,
-    "prompt": PROMPT,
-    "reasoning": REASONING,
-    "completion": ANSWER,
-    "tools": TOOLS,
-    "weight": WEIGHTS,
-    "text": ("text",),
-    "chosen": CHOSEN,
-    "rejected": REJECTED,
-    "label": LABEL,
-}
-
-ROLE = ("role", "from", "speaker")
-CONTENT = ("content", "value", "text", "parts", "message")
-CALL_ID = ("callid", "toolcallid", "tooluseid", "id")
-
-CALL = "call"  # ShareGPT's function_call: an assistant message whose text is the call
-ROLE_OF = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "chatbot", "bot", "model", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
-    **dict.fromkeys(("toolresponse", "toolresult", "functionresponse"), "tool"),
-    **dict.fromkeys(("functioncall", "toolcall"), CALL),
-}
-ASKING = ("system", "user")  # the roles that may stand before any answer
+from packer.read.keys import KEYS_OF_COLUMN, plain_key
 
 JSON_TYPES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 EMPTY: tuple = (None, "", [], {})
@@ -83,11 +37,6 @@ TOKEN = re.compile(
 
 
 @lru_cache(1024)
-def plain_key(key: str) -> str:
-    return key.lower().replace("_", "").replace("-", "").replace(" ", "")
-
-
-@lru_cache(1024)
 def spellings(keys: tuple[str, ...]) -> dict[str, str]:
     return {plain_key(key): key for key in keys}
 
@@ -98,12 +47,13 @@ class Fields:
     The methods take plain keys, as `plain_key` gives them.
     """
 
-    __slots__ = ("filled", "has_twins", "in_answer", "keys", "opened", "prefix", "read", "value")
+    __slots__ = ("filled", "has_twins", "in_answer", "keys", "opened", "place", "prefix", "read", "value")
 
-    def __init__(self, value: Any, path: str = "", parent: "Fields | None" = None) -> None:
+    def __init__(self, value: Any, place: str = "", parent: "Fields | None" = None) -> None:
         if not isinstance(value, dict):
-            raise wrong_type(path or "the record", value, "an object")
-        self.prefix = f"{path}." if path else ""
+            raise wrong_type(place or "the record", value, "an object")
+        self.place = place  # in its record, as in `messages[2]`
+        self.prefix = f"{place}." if place else ""
         self.value: Json = value
         self.filled = tuple(value)
         if not MAY_BE_MISSING.isdisjoint(map(type, value.values())):
@@ -117,30 +67,19 @@ class Fields:
         self.opened: list[Fields] = parent.opened if parent else []
         self.opened.append(self)
 
-    @property
-    def place(self) -> str:
-        """Where the object stands in its record, as in `messages[2]`."""
-        return self.prefix.removesuffix(".")
-
     def find(self, *names: str) -> str | None:
         """The record's own spelling of the first of `names` that it has. Empty text comes last."""
         if self.keys.keys().isdisjoint(names):  # the common answer, with no loop in Python
             return None
         found = None
         for name in names:
-            if name not in self.keys:
-                continue
-            key = self.keys[name]
-            if self.has_twins:
-                self._require_one_spelling(name)
-            if self.value[key] != "":
-                return key
-            found = found or key
+            if name in self.keys:
+                if self.has_twins:
+                    self._require_one_spelling(name)
+                if self.value[key := self.keys[name]] != "":
+                    return key
+                found = found or key
         return found
-
-    def has_any(self, names: frozenset[str]) -> bool:
-        """Quicker than `find`, for ruling out many rare keys at once."""
-        return not names.isdisjoint(self.keys)
 
     def peek(self, *names: str) -> Any:
         """The value, which still counts as unread."""
@@ -166,7 +105,7 @@ class Fields:
 
     def required_text(self, *names: str) -> str:
         if (text := self.text(*names)) is None:
-            raise InvalidRecord("malformed", f"{self.path(*names)} is missing.")
+            raise self.missing(*names)
         return text
 
     def id_text(self, *names: str) -> str | None:
@@ -175,7 +114,7 @@ class Fields:
 
     def text_or_number(self, findings: set[str], *names: str) -> str:
         value = self.get(*names)
-        return number_text(value, findings) if isinstance(value, int | float) else self.required_text(*names)
+        return as_text(value, findings) if isinstance(value, (str, int, float)) else self.required_text(*names)
 
     def items(self, *names: str) -> list:
         """A list, which tables and ShareGPT files may hold as text."""
@@ -194,8 +133,8 @@ class Fields:
         path = self.path(*names)
         return [self.open(item, f"{path}[{index}]") for index, item in enumerate(self.items(*names))]
 
-    def open(self, value: Any, path: str) -> "Fields":
-        return Fields(unpacked(value, path), path, self)
+    def open(self, value: Any, place: str) -> "Fields":
+        return Fields(unpacked(value, place), place, self)
 
     def unread(self) -> list[str]:
         """The keys that hold something and that nothing has asked for."""
@@ -203,19 +142,25 @@ class Fields:
             return []
         return [key for key, item in self.value.items() if key not in self.read and item not in EMPTY]
 
+    def all_unread(self) -> list[tuple["Fields", str]]:
+        """Of the whole record, each with its object."""
+        return [(fields, key) for fields in self.opened for key in fields.unread()]
+
+    def missing(self, *names: str) -> InvalidRecord:
+        return InvalidRecord("malformed", f"{self.path(*names)} is missing.")
+
     def _require_one_spelling(self, name: str) -> None:
         twins = [key for key in self.filled if plain_key(key) == name]
         if len(twins) < 2:
             return
-        way_out = "Remove or rename one of them"
-        for column, names in KEYS_OF_COLUMN.items():
-            if name in names and not self.prefix:
-                way_out = "Name the one to read, with " + " or ".join(column_flags((column, key)) for key in twins)
+        columns = [column for column, names in KEYS_OF_COLUMN.items() if name in names and not self.prefix]
+        flags = " or ".join(column_flag(column, key) for column in columns for key in twins)
+        way_out = f"Name the one to read, with {flags}" if flags else "Remove or rename one of them"
         raise InvalidRecord("malformed", f"{self.prefix}{twins[0]} and {twins[1]} are the same key.", way_out)
 
 
 def from_text(text: str, path: str) -> Any:
-    """A list or an object that is held as JSON text, or in Python's spelling, as pandas writes it to a CSV file."""
+    """A list or an object that is held as text."""
     return parse_embedded(_repr_as_json(text) or text, path)
 
 
@@ -256,32 +201,24 @@ def _repr_as_json(text: str) -> str | None:
 def is_cut_off(text: str) -> bool:
     """Whether the list or the object that opens the text, in JSON or as a repr, is never closed."""
     depth = 0
-    for match in TOKEN.finditer(text):
-        if match.lastgroup:
-            continue
-        if match[0] in "'\"":  # a quote that is never closed
-            return True
-        depth += (match[0] in "[{") - (match[0] in "]}")
-        if not depth:
-            return False
-    return True
+    for sign in (match[0] for match in TOKEN.finditer(text) if not match.lastgroup):
+        depth += (sign in "[{") - (sign in "]}")
+        if not depth or sign in "'\"":  # a quote by itself is one that is never closed
+            break
+    return depth > 0
 
 
-def number_text(number: float, findings: set[str]) -> str:
+def as_text(value: Any, findings: set[str]) -> str:
     """How a float was spelled is lost by now. People write 0.00001, where Python writes 1e-05."""
-    if not isinstance(number, float):
-        return json.dumps(number)
-    findings.add("odd:float")
-    return format(Decimal(repr(number)), "f") if 1e-21 < abs(number) < 1e21 else json.dumps(number)
+    if isinstance(value, float):
+        findings.add("odd:float")
+        if 1e-21 < abs(value) < 1e21:
+            return format(Decimal(repr(value)), "f")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def is_prose(text: str) -> bool:
-    """Ids, names, dates and labels have few words."""
-    return len(text) > 11 and (text.count(" ") > 3 or not text.isascii())
-
-
-def column_flags(*columns: tuple[str, str]) -> str:
-    return " ".join(f"--column {shlex.quote(f'{name}={path}')}" for name, path in columns)
+def column_flag(name: str, path: str) -> str:
+    return f"--column {shlex.quote(f'{name}={path}')}"
 
 
 def wrong_type(path: str, value: Any, wanted: str) -> InvalidRecord:

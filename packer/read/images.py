@@ -10,13 +10,13 @@ import xxhash
 
 from packer.errors import InvalidRecord, plural
 from packer.model import IMAGE_MARK, Conversation
-from packer.read.fields import MEDIA, Fields, plain_key, structure
+from packer.read.fields import Fields, structure
+from packer.read.keys import MEDIA, plain_key
 from packer.read.transcript import Fragment, Transcript
 
 LISTED = ("images", "image")
 PLACEHOLDER = "<image>"
 NEXT_LISTED = "\ufdd0next\ufdd0"  # for a part that stands for the next of the record's `images`
-IMAGE_KINDS = ("image", "imageurl", "inputimage")
 ENCODED = ("bytes", "data", "base64")  # as bytes, or in Base64
 HOLDERS = (*ENCODED, "image", "imageurl", "source", "inlinedata", "filedata", "url", "fileuri", "path")
 

@@ -12,101 +12,124 @@ from collections.abc import Callable
 from typing import Any
 
 from packer.errors import InvalidRecord, OfNoUse
-from packer.model import Content, Conversation, PlainText, Pretokenized
+from packer.model import Content, Conversation, PlainText, Preference, Pretokenized
 from packer.read.columns import apply_columns, with_options
-from packer.read.fields import (
-    ANSWER,
-    CHOSEN,
-    CONTENT,
-    LABEL,
-    MESSAGES,
-    MODES_OF_REASONING,
-    OF_OBJECTS,
-    PREFERENCE,
-    PROMPT,
-    REASONING,
-    SYSTEM,
-    TOOLS,
-    Fields,
-    column_flags,
-    structure,
-)
+from packer.read.fields import OF_OBJECTS, Fields, column_flag, structure
 from packer.read.images import place_listed, require_placed
-from packer.read.loss import read_message_masks, record_weight, speaks_against, verdict_of
+from packer.read.keys import ANSWER, CHOSEN, CONTENT, LABEL, MESSAGES, PREFERENCE, PROMPT, REASONING, SYSTEM, TOOLS
+from packer.read.loss import read_message_masks, record_weight, verdict_of
 from packer.read.messages import add_messages, add_turns, are_turns, as_message_list, holds_conversation
 from packer.read.moss import read_moss
 from packer.read.parts import text_fragments
 from packer.read.pretokenized import has_ids, read_ids, read_tokens
 from packer.read.tools import read_calls, read_tools, require_sound_arguments, tidy_results, with_json_schema
 from packer.read.transcript import Fragment, Message, ReadOptions, Transcript, without_repeats
-from packer.read.unread import finish, refuse_raw_chat, refuse_single_message, require_one_conversation, unknown_layout
+from packer.read.unknown import refuse_raw_chat, refuse_single_message, require_one_conversation, unknown_layout
+from packer.read.unread import MODES_OF_REASONING, conversations_in, finish
+from packer.read.verdicts import speaks_against
 
 VARIABLES = "chattemplatekwargs"
+NO_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # among those, since packer sets them
 KEYS_OF_A_SYSTEM_PART = {"type", "text", "cache_control", "cachePoint"}
 # The keys that are read beside the messages or the prompt.
 COMPANIONS = frozenset((*SYSTEM, *TOOLS, VARIABLES, "documents"))
-WARNING_SIGNS = frozenset((*PREFERENCE, *LABEL))
 
-AddMessages = Callable[[Fields, Transcript], bool]
+Layout = Callable[[Fields, Transcript], Content | list[Pretokenized] | None]
 
 
-def parse_any(value: Any, options: ReadOptions, findings: set[str]) -> Content | list[Pretokenized]:
+def _read_to_imitate(record: Fields, transcript: Transcript) -> Content | list[Pretokenized]:
+    if record.find(*LABEL):
+        _refuse_if_to_avoid(record, transcript.options)
+    if record.find(*PREFERENCE) and not has_ids(record):
+        _refuse_if_preference(record, transcript.options)
+    for layout in LAYOUTS:
+        if (content := layout(record, transcript)) is not None:
+            return content
+    raise unknown_layout(record, set(transcript.options.columns))
+
+
+def parse_any(value: Any, options: ReadOptions, findings: set[str], read: Callable = _read_to_imitate) -> Any:
+    """`read` is the task's reader, and gives the content."""
     if isinstance(value, list):
         require_one_conversation(value)
         value = {"messages": value}
     record, transcript = Fields(value), Transcript(options, findings)
     if options.columns:
         apply_columns(record, transcript)
-    if record.has_any(WARNING_SIGNS):
-        _refuse_if_to_avoid(record, transcript)
-        if not has_ids(record):
-            _refuse_if_preference(record, options)
     weight = record_weight(record, transcript)
-    for layout in LAYOUTS:
-        if (content := layout(record, transcript)) is not None:
-            break
-    else:
-        raise unknown_layout(record, transcript)
-    conversations = [content] if isinstance(content, Conversation) else []
+    content = read(record, transcript)
+    conversations = conversations_in(content)
     require_placed(record, conversations, transcript)
-    if not weight and not conversations:
+    if not weight and not isinstance(content, Conversation):  # whose messages are each muted already
         raise OfNoUse("nothing_trained", "the record switches its loss off.")
     for sample in content if isinstance(content, list) else [content]:
-        sample.weight *= weight or 1  # with 0, each message is muted already
+        sample.weight *= weight or 1
     if not options.is_test_set:
-        finish(record, conversations, transcript)
+        finish(record, conversations, transcript, has_label=isinstance(content, Preference))
     return content
 
 
-def read_chat(
-    record: Fields, transcript: Transcript, weight: float = 1, add: AddMessages | None = None
-) -> Conversation | None:
-    """The messages of any layout of conversations, or those of `add`, with all that stands beside them."""
-    if has_companions := record.has_any(COMPANIONS):
+def add_tools(record: Fields, transcript: Transcript) -> None:
+    """Before the messages, which may bring more."""
+    if record.find(*TOOLS):
         transcript.tools = read_tools(record, wraps_bare=not record.find("messages")) or transcript.tools
-    if not (add or add_conversation)(record, transcript):
-        return None
-    if has_companions:
+
+
+def add_conversation(record: Fields, transcript: Transcript) -> bool:
+    """False if the record is in no layout of conversations."""
+    add_tools(record, transcript)
+    return any(layout(record, transcript) for layout in CONVERSATION_LAYOUTS)
+
+
+def add_companions(record: Fields, transcript: Transcript) -> None:
+    """What stands beside the messages, once those are added."""
+    if not COMPANIONS.isdisjoint(record.keys):
         _add_system(record, transcript)
         _add_variables(record, transcript)
         _add_documents(record, transcript)
     place_listed(record, transcript)
+
+
+def conversation_of(transcript: Transcript) -> Conversation:
     tidy_results(transcript)
-    if weight != 1:
-        transcript.weigh_all(weight)
     require_sound_arguments(transcript)
     return transcript.conversation()
 
 
-def add_conversation(record: Fields, transcript: Transcript) -> bool:
-    return any(layout(record, transcript) for layout in CONVERSATION_LAYOUTS)
+def _chat(record: Fields, transcript: Transcript) -> Conversation | PlainText | None:
+    if not add_conversation(record, transcript):
+        return None
+    add_companions(record, transcript)
+    if transcript.switches.get("") == 0:
+        transcript.mute_all()
+    conversation = conversation_of(transcript)
+    # xtuner writes plain text as one pair of turns with an empty input.
+    match record.peek("conversation"), conversation.messages:
+        case [{"input": ""}], [{"content": ""}, {"content": text}] if not conversation.muted:
+            return PlainText(text, weight=conversation.weights[1].whole if conversation.weights else 1)
+    return conversation
+
+
+def _plain_text(record: Fields, transcript: Transcript) -> PlainText | None:
+    is_named = "text" in transcript.options.columns
+    if not is_named:
+        refuse_single_message(record)
+    # Beside half of a conversation, `text` is more likely its other half.
+    if not isinstance(record.peek("text"), str) or record.peek(*PROMPT) or record.peek(*ANSWER):
+        return None
+    text, path = record.required_text("text"), record.path("text")
+    if not is_named and (as_message_list(text) or holds_conversation(text)):
+        flag = column_flag("messages", f"{path}.messages" if holds_conversation(text) else path)
+        detail = f"`{path}` holds a list of messages, and no plain text."
+        raise InvalidRecord("unknown_layout", detail, f"Pass {flag}", flag)
+    return PlainText(text)
 
 
 def _list_of_messages(record: Fields, transcript: Transcript) -> bool:
     """OpenAI's, ShareGPT's, Anthropic's and most others. messages.py knows how each of them writes a message."""
     if (key := record.find(*MESSAGES)) is None or (record.value[key] == "" and record.find(*PROMPT)):
         return False
-    columns = transcript.options.columns
+    options = transcript.options
     refuse_raw_chat(path := record.path(*MESSAGES), record.value[key])
     entries = record.items(*MESSAGES)
     read_message_masks(record, len(entries), path, transcript)
@@ -114,12 +137,16 @@ def _list_of_messages(record: Fields, transcript: Transcript) -> bool:
         add_turns(entries, path, transcript)
     else:
         add_messages(entries, path, record, transcript)
-    if "completion" in columns:
-        transcript.weigh_all(0)
+    lacks_answer = transcript.messages and transcript.messages[-1].role != "assistant" and not options.is_test_set
+    if "completion" in options.columns:
+        transcript.mute_all()
         _add_answer(record, transcript, question_key=None)
-    elif record.peek(*ANSWER) not in (None, "") and transcript.messages and transcript.messages[-1].role != "assistant":
-        _refuse_answer_beside(record, transcript)
-    if "reasoning" in columns:
+    elif lacks_answer and record.peek(*ANSWER) not in (None, "") and (key := record.path(*ANSWER)) not in options.keep:
+        # The field may be their answer, or only a key to check an answer by.
+        way_out = f"If that is the answer, pass {column_flag('completion', key)}. If not, pass --keep {key}"
+        detail = f"`{path}` ends without an answer, and `{key}` stands beside it."
+        raise InvalidRecord("unknown_layout", detail, way_out)
+    if "reasoning" in options.columns:
         _add_reasoning(record, transcript)
     return True
 
@@ -134,7 +161,7 @@ def _prompt_and_answer(record: Fields, transcript: Transcript) -> bool:
 
 def _xlam(record: Fields, transcript: Transcript) -> bool:
     """A query, and calls under `answers`. Sets of questions use that key for texts."""
-    if "answers" not in record.keys or not isinstance(answers := structure(record.peek("answers")), list):
+    if not isinstance(answers := structure(record.peek("answers")), list):
         return False
     are_calls = all(isinstance(call, dict) and ("name" in call or "function" in call) for call in answers)
     if not (are_calls and record.find(*PROMPT) and (answers or record.find("tools"))):
@@ -155,38 +182,9 @@ def _responses_request(record: Fields, transcript: Transcript) -> bool:
     return bool(items)
 
 
-def _chat(record: Fields, transcript: Transcript) -> Conversation | PlainText | None:
-    if (
-        not (conversation := read_chat(record, transcript, transcript.is_on(record)))
-        or "conversation" not in record.keys
-    ):
-        return conversation
-    match record.peek("conversation"), conversation:
-        # xtuner writes plain text as one pair of turns with an empty input.
-        case [{"input": ""}], Conversation([{"content": ""}, {"content": text}], muted=muted) if not muted:
-            return PlainText(text, weight=conversation.weights[1].whole if conversation.weights else 1)
-    return conversation
-
-
-def _plain_text(record: Fields, transcript: Transcript) -> PlainText | None:
-    is_named = "text" in transcript.options.columns
-    if not is_named:
-        refuse_single_message(record)
-    # Beside half of a conversation, `text` is more likely its other half.
-    if not isinstance(record.peek("text"), str) or record.peek(*PROMPT) or record.peek(*ANSWER):
-        return None
-    text = record.required_text("text")
-    if not is_named and (as_message_list(text) or holds_conversation(text)):
-        flags = column_flags(("messages", record.path("text") + (".messages" if holds_conversation(text) else "")))
-        detail = f"`{record.path('text')}` holds a list of messages, and no plain text."
-        raise InvalidRecord("unknown_layout", detail, f"Pass {flags}", flags)
-    return PlainText(text)
-
-
 def add_prompt(record: Fields, transcript: Transcript) -> str | None:
     """Returns its key if the prompt is one question, and None if it is a list of messages."""
-    if record.find("history"):
-        add_messages(record.items("history"), record.path("history"), record, transcript)
+    add_messages(record.items("history"), record.path("history"), record, transcript)
     prompt, path = record.get(*PROMPT), record.path(*PROMPT)
     messages = prompt if isinstance(prompt, list) else as_message_list(prompt)
     is_finished = messages and _is_json_text(prompt) and "assistant" in messages[-1].values()
@@ -194,7 +192,7 @@ def add_prompt(record: Fields, transcript: Transcript) -> str | None:
         messages = None  # a finished conversation, quoted for the model to judge
     if messages is not None:
         add_messages(messages, path, record, transcript)
-        transcript.weigh_all(0)  # answers inside a prompt are context
+        transcript.mute_all()  # answers inside a prompt are context
         return None
     key = record.find(*PROMPT)
     main = next(name for name in PROMPT if record.keys.get(name) == key)
@@ -230,21 +228,17 @@ def _is_json_text(value: Any) -> bool:
 
 def _add_reasoning(record: Fields, transcript: Transcript) -> None:
     """A column of reasoning belongs to the last answer. Responses has settings under the same name."""
-    settings = structure(record.peek("reasoning"))
-    if isinstance(settings, dict) and "effort" in settings:
-        record.get("reasoning")
-        if effort := record.open(settings, record.path("reasoning")).text("effort"):
+    if isinstance(settings := structure(record.peek("reasoning")), dict) and "effort" in settings:
+        if effort := record.child("reasoning").text("effort"):
             transcript.variables["reasoning_effort"] = effort
         return
-    key = record.find(*REASONING)
-    if key is None or not isinstance(record.value[key], str):
-        return
-    if record.value[key].lower() in MODES_OF_REASONING and "reasoning" not in transcript.options.columns:
+    text, is_named = record.peek(*REASONING), "reasoning" in transcript.options.columns
+    if not isinstance(text, str) or (text.lower() in MODES_OF_REASONING and not is_named):
         return
     answer = next((message for message in reversed(transcript.messages) if message.role == "assistant"), None)
     if answer is None or answer.thoughts:
-        record.read.discard(key)  # --column has marked it as read
-    elif text := record.text(*REASONING):
+        record.read -= {record.find(*REASONING)}  # --column has marked it as read
+    elif record.get(*REASONING):
         answer.thoughts = [Fragment(text)]
 
 
@@ -252,20 +246,13 @@ def _add_system(record: Fields, transcript: Transcript) -> None:
     """Text, Anthropic's and Bedrock's list of parts, or Gemini's object with `parts`."""
     if (key := record.find(*SYSTEM)) is None:
         return
-    value = record.value[key]
-    if isinstance(value, str) and _are_system_parts(parts := structure(value)):
-        value = parts
+    if isinstance(record.value[key], str) and _are_system_parts(parts := structure(record.value[key])):
         record.value = {**record.value, key: parts}
-    if isinstance(value, dict):
-        owner = record.child(*SYSTEM)
+    owner, names = record, SYSTEM
+    while isinstance(owner.peek(*names), dict):
+        owner, names = owner.child(*names), CONTENT
         owner.get("role")
-        if isinstance(owner.peek("parts"), dict):
-            fragments = text_fragments(owner.child("parts"), transcript, "text")
-        else:
-            fragments = text_fragments(owner, transcript, *CONTENT)
-    else:
-        fragments = text_fragments(record, transcript, *SYSTEM)
-    system = Message("system", record.prefix + key, fragments)
+    system = Message("system", record.prefix + key, text_fragments(owner, transcript, *names))
     if system.text() and [message.in_form() for message in transcript.messages[:1]] != [system.in_form()]:
         transcript.messages.insert(0, system)
 
@@ -285,9 +272,9 @@ def _add_variables(record: Fields, transcript: Transcript) -> None:
     if not transcript.tools and variables.peek("tools"):
         transcript.tools = read_tools(variables, wraps_bare=False)
     _add_documents(variables, transcript)
-    for name, value in variables.value.items():
-        if value is not None and name not in ("messages", "tools", "documents", "add_generation_prompt"):
-            transcript.variables[name] = value
+    for name in variables.filled:
+        if name not in NO_VARIABLES:
+            transcript.variables[name] = variables.value[name]
             variables.read.add(name)
 
 
@@ -296,51 +283,29 @@ def _add_documents(owner: Fields, transcript: Transcript) -> None:
     documents = structure(owner.peek("documents"))
     if isinstance(documents, list) and all(isinstance(document, dict | str) for document in documents):
         owner.get("documents")
-        transcript.documents += [
-            {"text": document} if isinstance(document, str) else document for document in documents
-        ]
-
-
-def _refuse_answer_beside(record: Fields, transcript: Transcript) -> None:
-    """Of messages that end in a question. The field may be their answer, or only a key to check an answer by."""
-    key, options = record.path(*ANSWER), transcript.options
-    if key not in options.keep and not options.is_test_set:
-        detail = f"`{record.path(*MESSAGES)}` ends without an answer, and `{key}` stands beside it."
-        way_out = f"If that is the answer, pass {column_flags(('completion', key))}. If not, pass --keep {key}"
-        raise InvalidRecord("unknown_layout", detail, way_out)
+        transcript.documents += [{"text": one} if isinstance(one, str) else one for one in documents]
 
 
 def _refuse_if_preference(record: Fields, options: ReadOptions) -> None:
-    names_the_answer = not options.columns.keys().isdisjoint(("messages", "completion", "text"))
-    if names_the_answer and options.columns.keys().isdisjoint(("chosen", "rejected")):
-        return
-    key = record.find(*PREFERENCE)
-    if key and not isinstance(record.value[key], bool):
-        raise InvalidRecord(
-            "not_to_imitate",
-            f"the record is a preference pair (it has `{key}`); --task sft prepares answers to imitate.",
-            "Pass --task dpo, or rewrite it with the preferred answer alone",
-        )
+    named = options.columns.keys()
+    names_the_answer = named & {"messages", "completion", "text"} and not named & {"chosen", "rejected"}
+    if not (names_the_answer or isinstance(record.peek(*PREFERENCE), bool)):
+        detail = f"the record is a preference pair (it has `{record.find(*PREFERENCE)}`), and --task is sft."
+        raise InvalidRecord("not_to_imitate", detail, "Pass --task dpo, or rewrite it with the preferred answer alone")
 
 
-def _refuse_if_to_avoid(record: Fields, transcript: Transcript) -> None:
+def _refuse_if_to_avoid(record: Fields, options: ReadOptions) -> None:
+    label, key = record.peek(*LABEL), record.path(*LABEL)
     is_plain_text = record.find("text") and not record.find(*MESSAGES, *PROMPT, *ANSWER, "inputids", "tokens")
-    if is_plain_text and record.find(*LABEL) in transcript.options.keep:
+    if is_plain_text and key in options.keep:
         return
-    is_named_and_bad = "label" in transcript.options.columns and speaks_against("label", record.peek(*LABEL))
-    if verdict_of(record) is False or is_named_and_bad:
-        detail = f"`{record.path(*LABEL)}: {str(record.peek(*LABEL)).lower()}` marks the answer as one to avoid."
-        way_out = f"If it is a class, pass --keep {record.path(*LABEL)}" if is_plain_text else "Pass --task kto"
+    if verdict_of(record) is False or ("label" in options.columns and speaks_against("label", label)):
+        way_out = f"If it is a class, pass --keep {key}" if is_plain_text else "Pass --task kto"
+        detail = f"`{key}: {str(label).lower()}` marks the answer as one to avoid."
         raise InvalidRecord("not_to_imitate", detail, f"{way_out}, or remove the record")
 
 
 # Each adds the record's messages to the transcript, or returns False if the record is in another layout.
-CONVERSATION_LAYOUTS: list[AddMessages] = [_list_of_messages, _prompt_and_answer, _xlam, _responses_request]
+CONVERSATION_LAYOUTS = [_list_of_messages, _prompt_and_answer, _xlam, _responses_request]
 # Each gives the record's content, or None if the record is in another layout.
-LAYOUTS: list[Callable[[Fields, Transcript], Content | list[Pretokenized] | None]] = [
-    read_ids,
-    read_moss,
-    _chat,
-    read_tokens,
-    _plain_text,
-]
+LAYOUTS: list[Layout] = [read_ids, read_moss, _chat, read_tokens, _plain_text]

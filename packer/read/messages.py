@@ -4,32 +4,17 @@ import re
 from typing import Any
 
 from packer.errors import InvalidRecord
-from packer.read.fields import (
-    ANSWER,
-    CALL,
-    CONTENT,
-    MESSAGES,
-    PROMPT,
-    REASONING,
-    ROLE,
-    ROLE_OF,
-    Fields,
-    is_cut_off,
-    number_text,
-    plain_key,
-    structure,
-    wrong_type,
-)
+from packer.read.fields import Fields, as_text, is_cut_off, structure, wrong_type
 from packer.read.images import refuse_media
+from packer.read.keys import ANSWER, CALL, CONTENT, MESSAGES, PROMPT, REASONING, ROLE, ROLE_OF, plain_key
 from packer.read.loss import SWITCHES, weight_of, with_details
 from packer.read.parts import are_parts, read_result, split_parts, text_fragments
 from packer.read.tools import add_calls_in_text, call_of, read_call, read_calls, read_tools, result_text
 from packer.read.transcript import Fragment, Message, Transcript
 
 CALLS = ("toolcalls", "functioncall", "functioncalls")
-ANY_ROLE = frozenset(ROLE)
 BASIC_KEYS = {*ROLE, *CONTENT, *SWITCHES}
-CALL_ITEMS = ("function_call", "custom_tool_call", "mcp_call")
+CALL_ITEMS = ("function_call", "custom_tool_call")
 RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
 ITEMS = ("reasoning", *CALL_ITEMS, *RESULT_ITEMS)
 START_OF_MESSAGES = re.compile(r"""\[\{['"](?:(?:role|from)['"]: ?['"](?P<role>\w+)|content['"]:)""")
@@ -46,13 +31,12 @@ def add_messages(values: list, path: str, owner: Fields, transcript: Transcript)
             transcript.add_text("assistant", value[1], place)
             continue
         entry = owner.open(value, place)
-        has_role = entry.has_any(ANY_ROLE)
-        if not has_role and entry.peek("type") in ITEMS:
+        if (role := entry.text(*ROLE)) is None and entry.peek("type") in ITEMS:
             _add_item(entry, transcript)
-        elif not has_role and entry.find(*PROMPT) and entry.find(*ANSWER):
+        elif role is None and entry.find(*PROMPT) and entry.find(*ANSWER):
             _add_pair(entry, transcript)
         else:
-            _add_message(entry, transcript)
+            _add_message(entry, _role(entry, role), transcript)
 
 
 def are_turns(value: Any) -> bool:
@@ -84,18 +68,15 @@ def as_message_list(value: Any) -> list | None:
 def _require_no_broken_list(text: str) -> None:
     """Of a text that does not parse. One that goes on after the list only quotes it."""
     start = START_OF_MESSAGES.match(text)
-    if start and (not start["role"] or plain_key(start["role"]) in ROLE_OF) and is_cut_off(text):
-        detail = f"the text {text[:40]!r} starts as a list of messages, but is cut off."
-        raise InvalidRecord("malformed", f"{detail} Excel does that to a cell of over 32,767 characters.")
-    if text.startswith("[{'") and text.endswith("}]") and "'role': '" in text:
-        detail = f"the text {text[:40]!r} is a list of messages as Python prints it, but packer cannot parse it."
-        raise InvalidRecord("malformed", detail, "Save the data as JSON Lines or Parquet")
+    is_cut = start and (not start["role"] or plain_key(start["role"]) in ROLE_OF) and is_cut_off(text)
+    if is_cut or (text.startswith("[{'") and text.endswith("}]") and "'role': '" in text):
+        detail = f"the text {text[:40]!r} starts as a list of messages, but is cut off or has a gap."
+        raise InvalidRecord("malformed", detail, "Save the data as JSON Lines, since Excel and NumPy cut long cells")
 
 
 def holds_conversation(value: Any) -> bool:
     """Whether this is a whole record with messages, as an object or as text."""
-    record = structure(value)
-    if not isinstance(record, dict):
+    if not isinstance(record := structure(value), dict):
         return False
     return any(plain_key(key) in MESSAGES and as_message_list(item) for key, item in record.items())
 
@@ -108,31 +89,44 @@ def _is_message(value: Any) -> bool:
     return (has_role and not entry.keys().isdisjoint((*CONTENT, *CALLS))) or entry.get("type") in ITEMS
 
 
-def _add_message(entry: Fields, transcript: Transcript) -> None:
+def _role(entry: Fields, spelling: str | None) -> str:
+    kind = entry.peek("type")
+    if kind == "message":
+        entry.get("type")
+    elif spelling is None and isinstance(kind, str):
+        if kind not in ROLE_OF:
+            raise InvalidRecord("not_text", f"{entry.place} is a {kind!r} item, which no template has a place for.")
+        spelling = entry.get("type")  # LangChain's role
+    if spelling is None and not entry.find("parts"):
+        raise entry.missing("role")
+    if (role := ROLE_OF.get(plain_key("user" if spelling is None else spelling))) is None:  # Gemini's default
+        detail = f"{entry.path(*ROLE)} is {spelling!r}, which is not a role that packer knows."
+        raise InvalidRecord("unknown_role", detail, "Rename it to system, user, assistant or tool")
+    return role
+
+
+def _add_message(entry: Fields, role: str, transcript: Transcript) -> None:
     # Few messages have more than a role, a content and a switch, and looking for each other key takes time.
-    has_more = not entry.keys.keys() <= BASIC_KEYS
-    has_author = has_more and not entry.has_any(ANY_ROLE) and isinstance(entry.peek("author"), dict)
-    role = _role(author := entry.child("author") if has_author else entry)
+    has_more = not BASIC_KEYS.issuperset(entry.keys)
     entry.in_answer = role in ("assistant", CALL)
     first = Message("assistant" if entry.in_answer else role, entry.place)
     if has_more:
         refuse_media(entry)
         thoughts = text_fragments(entry, transcript, *REASONING)
         first.thoughts = with_details(thoughts, entry, "reasoningtraindetail", "reasoningtrainingdetail")
-        first.name, first.call_id = author.id_text("name"), entry.id_text("toolcallid")
+        first.name, first.call_id = entry.id_text("name"), entry.id_text("toolcallid")
     carried = len(transcript.tools) + len(transcript.variables)
     messages = _with_content(first, role, entry, transcript)
     last = messages[-1]
     if has_more:
-        last.texts = with_details(last.texts, entry, "traindetail", "trainingdetail")
         _add_calls(last, entry, transcript)
+        last.texts = with_details(last.texts, entry, "traindetail", "trainingdetail")
     if not (last.texts or last.calls or last.thoughts or any(plain_key(key) in CONTENT for key in entry.value)):
-        raise InvalidRecord("malformed", f"{entry.path(*CONTENT)} is missing.")
+        raise entry.missing(*CONTENT)
     if has_more and entry.find("channel", "recipient"):
         _apply_channel(last, entry, transcript)
     if has_more and role == "system":
         _add_system_tools(last, entry, transcript)
-
     weight = weight_of(entry, transcript)
     if role == "system" and not last.text() and len(transcript.tools) + len(transcript.variables) > carried:
         return  # it was only there to carry tools or variables
@@ -141,59 +135,33 @@ def _add_message(entry: Fields, transcript: Transcript) -> None:
         transcript.add(message)
 
 
-def _add_calls(message: Message, entry: Fields, transcript: Transcript) -> None:
-    for name in CALLS:
-        if name in entry.keys and (value := entry.get(name)):
-            # Some exports give one call under both the old key and the new.
-            known = [call["function"] for call, _ in message.calls]
-            calls = read_calls(value, entry.path(name), entry, transcript)
-            message.calls += [call for call in calls if call.value["function"] not in known]
-
-
-def _role(entry: Fields) -> str:
-    spelling = entry.text(*ROLE)
-    kind = entry.peek("type") if "type" in entry.keys else None
-    if kind == "message" or (spelling is None and isinstance(kind, str) and kind in ROLE_OF):
-        entry.get("type")
-        spelling = spelling or ROLE_OF.get(kind)  # LangChain's role is its type
-    if spelling is None and entry.find("parts"):
-        return "user"  # Gemini's default
-    if spelling is None and isinstance(kind, str) and kind != "message":
-        raise InvalidRecord("not_text", f"{entry.place} is a {kind!r} item, which no chat template has a place for.")
-    if spelling is None:
-        raise InvalidRecord("malformed", f"{entry.path('role')} is missing.")
-    if (role := ROLE_OF.get(plain_key(spelling))) is None:
-        raise InvalidRecord(
-            "unknown_role",
-            f"{entry.path(*ROLE)} is {spelling!r}, which is not a role that packer knows.",
-            "Rename it to system, user, assistant or tool",
-        )
-    return role
-
-
 def _with_content(message: Message, role: str, entry: Fields, transcript: Transcript) -> list[Message]:
-    content = entry.get(*CONTENT, "refusal")
-    if isinstance(content, str) and role != CALL:
-        message.texts = [Fragment(content)]
+    if (key := entry.find(*CONTENT, "refusal")) is None and role != CALL:
         return [message]
-    path = entry.path(*CONTENT)
-    has_parts_key = "parts" in entry.keys and path == entry.path("parts")
+    content, path = entry.get(*CONTENT, "refusal"), entry.prefix + (key or "content")
     if role == CALL:
         message.texts, message.is_lone_call = [Fragment("")], True
         add_calls_in_text(message, content, path, entry, transcript)
-    elif content is None:
-        pass
-    elif role == "tool" and not has_parts_key and not are_parts(content):
+    elif isinstance(content, (str, int, float)):  # `datasets` reads the text "42" as JSON
+        written = result_text(content) if role == "tool" else as_text(content, transcript.findings)
+        message.texts = [Fragment(written)]
+    elif key == entry.find("parts"):  # Gemini takes one part with no list around it
+        return split_parts(message, content if isinstance(content, list) else [content], path, entry, transcript)
+    elif role == "tool" and not are_parts(content):
         message.texts = [Fragment(result_text(content))]
-    elif isinstance(content, int | float):  # `datasets` reads the text "42" as JSON
-        message.texts = [Fragment(number_text(content, transcript.findings))]
     elif isinstance(content, list):
         return split_parts(message, content, path, entry, transcript)
-    elif has_parts_key:  # Gemini takes one part with no list around it
-        return split_parts(message, [content], path, entry, transcript)
     else:
         raise wrong_type(path, content, "text or a list of parts")
     return [message]
+
+
+def _add_calls(message: Message, entry: Fields, transcript: Transcript) -> None:
+    for name in CALLS:
+        if value := entry.get(name):
+            known = [call["function"] for call, _ in message.calls]  # some exports give one call under two keys
+            calls = read_calls(value, entry.path(name), entry, transcript)
+            message.calls += [call for call in calls if call.value["function"] not in known]
 
 
 def _apply_channel(message: Message, entry: Fields, transcript: Transcript) -> None:
@@ -211,13 +179,12 @@ def _apply_channel(message: Message, entry: Fields, transcript: Transcript) -> N
             detail = f"{entry.place} calls Harmony's built-in {recipient}, which a template would write as a function."
             raise InvalidRecord("not_rendered", detail, "Pass --strip tools, or write it as a call to a function")
         call = call_of(recipient.removeprefix("functions."), message.text(), None)
-        message.calls = [Fragment(call, min((fragment.weight for fragment in message.texts), default=1))]
+        message.calls = [Fragment(call, min((weight for _, weight in message.texts), default=1))]
         message.texts, message.is_lone_call = [Fragment("")], True
-    elif channel == "analysis":
-        message.thoughts += message.texts
-        message.texts, message.is_unfinished = [], not message.calls
-    elif channel == "commentary":
+    elif channel in ("analysis", "commentary"):
         message.is_unfinished = not message.calls
+        if channel == "analysis":
+            message.thoughts, message.texts = message.thoughts + message.texts, []
 
 
 def _add_system_tools(message: Message, entry: Fields, transcript: Transcript) -> None:
@@ -228,41 +195,35 @@ def _add_system_tools(message: Message, entry: Fields, transcript: Transcript) -
         return
     if tools and message.text() and isinstance(entry.peek("functions"), str):
         message.texts.append(Fragment(" "))  # OLMo 3's data, whose template writes a space before `functions`
-    transcript.tools += [
-        tool for tool in tools if tool not in transcript.tools and tool["function"] not in transcript.tools
-    ]
+    known = transcript.tools
+    transcript.tools = known + [tool for tool in tools if tool not in known and tool["function"] not in known]
 
 
 def _add_item(item: Fields, transcript: Transcript) -> None:
     kind = item.get("type")
     item.in_answer = kind not in RESULT_ITEMS
-    message = Message("assistant", item.place, weight=weight_of(item, transcript))
     if kind in RESULT_ITEMS:
-        result = read_result(item, transcript)
-        result.weight = message.weight
-        transcript.add(result)
+        messages = [read_result(item, transcript)]
     elif kind in CALL_ITEMS:
-        message.texts, message.calls, message.is_lone_call = [Fragment("")], [read_call(item, transcript)], True
-        transcript.add(message)
-        if item.find("output"):  # an MCP call holds its own result
-            transcript.add(read_result(item, transcript))
-    else:
-        # The summary stands in where the provider withholds the reasoning itself.
+        calls = [Fragment(read_call(item, transcript))]
+        messages = [Message("assistant", item.place, [Fragment("")], calls=calls, is_lone_call=True)]
+    else:  # the summary stands in where the provider withholds the reasoning itself
         fragments = text_fragments(item, transcript, "content" if item.peek("content") else "summary")
-        thoughts = [fragment for fragment in fragments if fragment.value]
-        for thought in thoughts:
-            transcript.add(Message("assistant", item.place, [], [thought], weight=message.weight, is_unfinished=True))
-        if item.get("encryptedcontent") and not thoughts:
+        messages = [Message("assistant", item.place, [], [one], is_unfinished=True) for one in fragments if one.value]
+        if item.get("encryptedcontent") and not messages:
             transcript.findings.add("changed:encrypted_reasoning_dropped")
+    weight = weight_of(item, transcript)
+    for message in messages:
+        message.weight = weight
+        transcript.add(message)
 
 
 def _add_pair(pair: Fields, transcript: Transcript) -> None:
     """Firefly's human and assistant, or xtuner's system, input and output."""
-    path = pair.place
     pair.in_answer = True
     if system := pair.text("system"):
-        transcript.add_text("system", system, path)
-    transcript.add_text("user", pair.text_or_number(transcript.findings, *PROMPT), path)
-    answer = transcript.add_text("assistant", pair.text_or_number(transcript.findings, *ANSWER), path)
+        transcript.add_text("system", system, pair.place)
+    transcript.add_text("user", pair.text_or_number(transcript.findings, *PROMPT), pair.place)
+    answer = transcript.add_text("assistant", pair.text_or_number(transcript.findings, *ANSWER), pair.place)
     answer.thoughts = text_fragments(pair, transcript, *REASONING)
     answer.weight *= weight_of(pair, transcript)

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
-from operator import itemgetter
-from typing import Any
+from itertools import pairwise
+
+import msgspec
 
 from packer.errors import InvalidRecord
 from packer.model import MOSS_FIELDS, Conversation, Json, MossConversation, body_text
-from packer.read.fields import Fields, plain_key, unpacked
+from packer.read.fields import Fields, unpacked
+from packer.read.keys import plain_key
+from packer.read.loss import as_number
 from packer.read.transcript import Transcript
 
 KEYS = [field.key for field in MOSS_FIELDS]
-FIELDS_OF, REPLY_OF = itemgetter(*KEYS), itemgetter(-1)
 TURNS = tuple(f"turn_{number}" for number in range(1, 101))
 PLAIN_KEYS = [plain_key(key) for key in KEYS]
 EMPTY_REPLY = re.compile(r"\s*(?:<\|MOSS\|>:\s*)?(?:<eom>\s*)?").fullmatch
@@ -30,24 +31,26 @@ MOSS_ABILITIES = {
 MOSS_CITATION = re.compile(r"<sup>(?:<\|\d+\|>[, ]*)+</sup>| ?<\|\d+\|>")
 
 
+class Turn(msgspec.Struct, forbid_unknown_fields=True, rename={field.role.name: field.key for field in MOSS_FIELDS}):
+    user: str
+    reasoning: str
+    call: str
+    tool: str
+    reply: str
+
+
+class Published(msgspec.Struct):
+    meta_instruction: str
+    chat: dict[str, Turn]
+
+
 def usual_moss(record: Json, keys: tuple[str, ...]) -> MossConversation | None:
-    """For the shortcut."""
-    instruction, turns = record[keys[0]], _usual_turns(record[keys[1]], record[keys[2]])
-    return MossConversation(instruction, turns) if turns and type(instruction) is str else None
-
-
-def _usual_turns(chat: Any, count: object) -> list | None:
-    """If they are spelled exactly as in the published records, and no reply is empty."""
-    if type(chat) is not dict or len(chat) > len(TURNS) or str(count) != str(len(chat)):
+    """For the shortcut: spelled exactly as the published records are, and with no empty reply."""
+    given = msgspec.convert(record, Published)
+    turns = [turn for turn in map(given.chat.get, TURNS[: len(given.chat)]) if turn and not EMPTY_REPLY(turn.reply)]
+    if len(turns) != len(given.chat) or str(record["num_turns"]) != str(len(turns)):
         return None
-    try:
-        turns = [FIELDS_OF(chat[key]) for key in TURNS[: len(chat)]]
-    except (KeyError, TypeError):
-        return None
-    has_no_more = sum(map(len, chat.values())) == len(KEYS) * len(chat)
-    if not (has_no_more and set(map(type, chain.from_iterable(turns))) == {str}):
-        return None
-    return None if any(map(EMPTY_REPLY, map(REPLY_OF, turns))) else turns
+    return MossConversation(given.meta_instruction, list(map(msgspec.structs.astuple, turns)))
 
 
 def read_moss(record: Fields, transcript: Transcript) -> MossConversation | None:
@@ -55,43 +58,31 @@ def read_moss(record: Fields, transcript: Transcript) -> MossConversation | None
     if not (isinstance(given, dict) or (isinstance(given, str) and given.startswith("{"))):
         return None
     if (instruction := record.text("metainstruction")) is None:
-        raise InvalidRecord("malformed", "meta_instruction is missing.")
-    if usual := _usual_turns(record.get("chat"), record.get("numturns")):
-        return MossConversation(instruction, usual)
-    chat = Fields(unpacked(record.get("chat"), record.path("chat")), record.path("chat"))
+        raise record.missing("meta_instruction")
+    chat = Fields(unpacked(record.get("chat"), path := record.path("chat")), path)
     for plain, key in chat.keys.items():
         if not (plain.startswith("turn") and plain[4:].isdecimal()):
             raise InvalidRecord("malformed", f"{chat.prefix}{key} is not a turn; turns are turn_1, turn_2 and so on.")
-    count = _count(record.get("numturns"), len(chat.keys))
-    turns: list = []
-    for number in range(1, count + 1):
-        if (turn := chat.get(f"turn{number}")) is None:
-            raise InvalidRecord("malformed", f"{chat.prefix}turn_{number} is missing; the record has {count} turns.")
-        turns.append(_texts(Fields(turn, chat.path(f"turn{number}"))))
-    empty = {len(KEYS) * number - 1 for number, turn in enumerate(turns, 1) if EMPTY_REPLY(REPLY_OF(turn))}
-    muted = set() if transcript.is_to_avoid else empty
-    if muted:
+    count = as_number(record.get("numturns")) if record.find("numturns") else len(chat.keys)
+    if count is None or count < 0 or count % 1:
+        raise InvalidRecord("malformed", f"num_turns is {record.get('numturns')!r}; it must be a whole number.")
+    turns = [_texts(chat, number) for number in range(1, int(count) + 1)]
+    empty = {len(KEYS) * number - 1 for number, turn in enumerate(turns, 1) if EMPTY_REPLY(turn[-1])}
+    if muted := set() if transcript.is_to_avoid else empty:
         transcript.findings.add("changed:empty_answer_muted")
-    return MossConversation(instruction, turns, len(chat.keys) - count, muted)
+    return MossConversation(instruction, turns, len(chat.keys) - len(turns), muted)
 
 
-def _count(value: object, present: int) -> int:
-    if value is None:
-        return present
-    digits = str(value).strip().removesuffix(".0")
-    if not digits.isdecimal() or len(digits) > 9:
-        raise InvalidRecord("malformed", f"num_turns is {value!r}; it must be a whole number.")
-    return int(digits)
-
-
-def _texts(turn: Fields) -> list:
-    for plain, key in turn.keys.items():
-        if plain not in PLAIN_KEYS:
-            raise InvalidRecord("malformed", f"{turn.prefix}{key} is none of the fields {', '.join(KEYS)}.")
-    for key in ("Human", "MOSS"):
-        if turn.find(plain_key(key)) is None:
-            raise InvalidRecord("malformed", f"{turn.prefix}{key} is missing.")
-    return [turn.text(key) or "" for key in PLAIN_KEYS]
+def _texts(chat: Fields, number: int) -> Sequence[str]:
+    if not chat.find(name := f"turn{number}"):
+        raise chat.missing(f"turn_{number}")
+    turn = Fields(chat.get(name), chat.path(name))
+    texts = [turn.text(key) for key in PLAIN_KEYS]
+    if turn.unread():
+        raise InvalidRecord("malformed", f"{turn.prefix}{turn.unread()[0]} is none of the fields {', '.join(KEYS)}.")
+    if texts[0] is None or texts[-1] is None:
+        raise turn.missing("Human" if texts[0] is None else "MOSS")
+    return tuple(text or "" for text in texts)
 
 
 def strip_moss(record: MossConversation, kinds: Sequence[str], findings: set[str]) -> MossConversation:

@@ -3,20 +3,22 @@
 from typing import Any
 
 from packer.errors import InvalidRecord
-from packer.read.fields import CALL_ID, MEDIA, Fields, plain_key, wrong_type
-from packer.read.images import IMAGE_KINDS, mark_for_part, not_text
+from packer.read.fields import Fields, wrong_type
+from packer.read.images import mark_for_part, not_text
+from packer.read.keys import CALL_ID, MEDIA, plain_key
 from packer.read.loss import weight_of
 from packer.read.tools import call_of, function_of, read_call, read_calls, result_text
 from packer.read.transcript import Fragment, Message, Transcript
 
 TEXT = ("text", "value", "content")
 # A part's kind is its `type`. Gemini's and Bedrock's parts have none, and hold their matter under the kind's name.
-TEXT_KINDS = ("text", "inputtext", "outputtext", "refusal", "summarytext", "reasoningtext")
+TEXT_KINDS = (*TEXT, "inputtext", "outputtext", "refusal", "summarytext", "reasoningtext")
 THOUGHT_KINDS = ("reasoning", "thinking", "reasoningcontent", "redactedthinking")
 CALL_KINDS = ("toolcall", "tooluse", "functioncall", "servertooluse", "mcptooluse")
 RESULT_KINDS = ("toolresult", "functionresponse", "codeexecutionresult")
-OTHER_KINDS = ("executablecode", "json", "guardcontent", "citationscontent", "cachepoint", "inlinedata", "filedata")
-KINDS_AS_KEYS = (*TEXT, *THOUGHT_KINDS, *CALL_KINDS, *RESULT_KINDS, *OTHER_KINDS)
+IMAGE_KINDS = ("image", "imageurl", "inputimage")
+FILE_KINDS = ("inlinedata", "filedata")
+KINDS_AS_KEYS = (*TEXT, *THOUGHT_KINDS, *CALL_KINDS, *RESULT_KINDS, *FILE_KINDS, "executablecode", "json")
 KEYS_OF_A_PART = {"type", *TEXT, "cache_control", "annotations", "source", "url", "path", "data", "mimeType"}
 KEYS_OF_A_PART |= {"image_url", "detail"}
 
@@ -29,10 +31,10 @@ def split_parts(message: Message, parts: list, path: str, owner: Fields, transcr
             messages[-1].texts.append(Fragment(value))
             continue
         part = Fields(value, f"{path}[{index}]", owner)
-        kind = _kind(part)
+        kind = plain_key(part.text("type") or part.find(*KINDS_AS_KEYS) or next(iter(part.keys), "empty"))
         if kind in RESULT_KINDS or kind.endswith("toolresult"):
             result = read_result(part.child(kind) if part.find(kind) else part, transcript)
-            result.weight *= weight_of(part, transcript)
+            result.weight = weight_of(part, transcript)
             messages += [result, Message(message.role, message.path)]
         else:
             _add_part(messages[-1], part, kind, path, transcript)
@@ -43,11 +45,6 @@ def split_parts(message: Message, parts: list, path: str, owner: Fields, transcr
     return messages
 
 
-def _kind(part: Fields) -> str:
-    kind = plain_key(part.text("type") or part.find(*KINDS_AS_KEYS) or next(iter(part.keys), "empty"))
-    return "text" if kind in TEXT else kind
-
-
 def _add_part(message: Message, part: Fields, kind: str, path: str, transcript: Transcript) -> None:
     weight = weight_of(part, transcript)
     if kind in TEXT_KINDS:
@@ -55,44 +52,36 @@ def _add_part(message: Message, part: Fields, kind: str, path: str, transcript: 
         fragments.append(Fragment(part.text_or_number(transcript.findings, *TEXT, "refusal"), weight))
     elif kind in THOUGHT_KINDS:
         message.thoughts += [Fragment(text, weight * own) for text, own in _thoughts(part, kind, transcript)]
+    elif kind in CALL_KINDS and part.peek("value", kind):
+        calls = read_calls(part.get("value", kind), part.path("value", kind), part, transcript)
+        message.calls += [Fragment(call, weight * own) for call, own in calls]
     elif kind in CALL_KINDS:
-        inner = ("value", kind)
-        calls = read_calls(part.get(*inner), part.path(*inner), part, transcript) if part.peek(*inner) else None
-        message.calls += [Fragment(call, weight * own) for call, own in calls or [read_call(part, transcript)]]
+        message.calls.append(Fragment(read_call(part, transcript), weight))
     elif kind == "executablecode":
         code = part.child(kind)
         arguments = {"language": code.text("language") or "PYTHON", "code": code.required_text("code")}
         message.calls.append(Fragment(call_of("code_execution", arguments, code.get("id")), weight))
     elif kind == "json":
         message.texts.append(Fragment(result_text(part.get("json")), weight))
-    elif kind == "guardcontent":
-        message.texts.append(Fragment(part.child(kind).child("text").required_text("text"), weight))
-    elif kind == "citationscontent":
-        message.texts += [Fragment(text, weight) for text, _ in text_fragments(part.child(kind), transcript, "content")]
     elif kind in ("systemcontent", "developercontent"):
         _add_harmony_header(message, part, transcript)
-    elif kind in IMAGE_KINDS:
-        message.texts.append(Fragment(mark_for_part(part, transcript), weight))
-    elif kind in ("inlinedata", "filedata"):
-        if not (media_type := str(Fields(part.peek(kind) or {}).get("mimetype") or "file")).startswith("image/"):
-            raise not_text(path, media_type)
+    elif kind in FILE_KINDS and "image/" not in (media_type := str(Fields(part.peek(kind) or {}).get("mimetype"))):
+        raise not_text(path, media_type)
+    elif kind in IMAGE_KINDS or kind in FILE_KINDS:
         message.texts.append(Fragment(mark_for_part(part, transcript), weight))
     elif kind != "cachepoint":
         raise not_text(path, part.text("type") or part.find(kind) or kind)
 
 
 def _thoughts(part: Fields, kind: str, transcript: Transcript) -> list[Fragment]:
-    if kind == "reasoningcontent" and isinstance(part.peek(kind), dict):  # Bedrock
-        part = part.child(kind)
-        part = part.child("reasoningtext") if part.find("reasoningtext") else part
-    if isinstance(part.peek(*TEXT, kind), str):
-        return [Fragment(part.get(*TEXT, kind))]
-    if part.get("redactedcontent") or (kind == "redactedthinking" and part.get("data")):
-        transcript.findings.add("changed:encrypted_reasoning_dropped")
-        return []
-    if part.find(*TEXT, kind) is None:
-        raise InvalidRecord("malformed", f"{part.path('text')} is missing.")
-    return text_fragments(part, transcript, *TEXT, kind)
+    for name in (kind, "reasoningtext"):  # Bedrock nests them
+        part = part.child(name) if isinstance(part.peek(name), dict) else part
+    if part.find(*TEXT, kind):
+        return text_fragments(part, transcript, *TEXT, kind)
+    if not part.get("redactedcontent", "data"):
+        raise part.missing("text")
+    transcript.findings.add("changed:encrypted_reasoning_dropped")
+    return []
 
 
 def _add_harmony_header(message: Message, part: Fields, transcript: Transcript) -> None:
@@ -110,11 +99,8 @@ def _add_harmony_header(message: Message, part: Fields, transcript: Transcript) 
 
 def text_fragments(owner: Fields, transcript: Transcript, *names: str) -> list[Fragment]:
     """A field that is text, or a list of text parts."""
-    value = owner.get(*names)
-    if value is None:
-        return []
-    if isinstance(value, str):
-        return [Fragment(value)]
+    if (value := owner.get(*names)) is None or isinstance(value, str):
+        return [] if value is None else [Fragment(value)]
     path = owner.path(*names)
     if not isinstance(value, list):
         raise wrong_type(path, value, "text")
@@ -136,8 +122,7 @@ def read_result(fields: Fields, transcript: Transcript) -> Message:
         result.texts = text_fragments(fields, transcript, *names)
     else:
         result.texts = [Fragment("" if value is None else result_text(value))]
-    if fields.find("parts"):  # Gemini's images
-        result.texts += text_fragments(fields, transcript, "parts")
+    result.texts += text_fragments(fields, transcript, "parts")  # Gemini's images
     # No template has a place for failure, so only success counts as read.
     for name in ("iserror", "status", "outcome"):
         if fields.peek(name) in (False, "success", "completed", "OUTCOME_OK"):
@@ -151,12 +136,11 @@ def _is_bedrock_block(value: Any) -> bool:
 
 def are_parts(content: Any) -> bool:
     """Of a tool's result, which may also be plain JSON, even with a key `type`."""
+    return isinstance(content, list) and bool(content) and all(map(_is_part, content))
 
-    def is_part(part: Any) -> bool:
-        kind = str(part.get("type")) if isinstance(part, dict) else ""
-        bare = kind.removeprefix("input_").removeprefix("output_").removesuffix("_url")
-        if plain_key(kind) == "toolresult":
-            return True
-        return bare in ("text", *MEDIA) and part.keys() <= {*KEYS_OF_A_PART, kind, bare}
 
-    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+def _is_part(value: Any) -> bool:
+    kind = str(value.get("type")) if isinstance(value, dict) else ""
+    bare = kind.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    is_content = bare in ("text", *MEDIA) and value.keys() <= {*KEYS_OF_A_PART, kind, bare}
+    return is_content or plain_key(kind) == "toolresult"

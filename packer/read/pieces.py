@@ -23,7 +23,7 @@ import pyarrow as pa
 
 from packer.errors import InvalidRecord, PackerError
 from packer.json_text import MAX_RECORD_BYTES, too_large
-from packer.read.fields import ANSWER, CHOSEN, MESSAGES, PROMPT, REJECTED, SYSTEM, TOOLS, plain_key
+from packer.read.keys import ANSWER, CHOSEN, MESSAGES, PROMPT, REJECTED, SYSTEM, TOOLS, plain_key
 
 PIECE_BYTES = BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 1 << 16

@@ -9,7 +9,7 @@ import numpy as np
 from packer.errors import InvalidRecord
 from packer.model import NO_LOSS, Pretokenized
 from packer.read.fields import Fields, structure, wrong_type
-from packer.read.loss import is_left_to_trainer, require_in_range
+from packer.read.loss import is_applied, require_in_range
 from packer.read.transcript import Transcript
 
 IDS = ("inputids", "tokens")
@@ -32,7 +32,7 @@ def read_tokens(record: Fields, transcript: Transcript) -> Pretokenized | list[P
 
 def _samples(record: Fields, transcript: Transcript) -> Pretokenized | list[Pretokenized]:
     values, path = record.items(*IDS), record.path(*IDS)
-    if values and isinstance(values[0], list):
+    if _is_nested(values):
         return _group(record, values, transcript)
     ids = _numbers(values, path, {int})
     if len(ids) and not 0 <= ids.min() <= ids.max() < 2**31:
@@ -47,23 +47,18 @@ def _samples(record: Fields, transcript: Transcript) -> Pretokenized | list[Pret
 def _group(record: Fields, rollouts: list, transcript: Transcript) -> list[Pretokenized]:
     """Each list of the record has one entry a rollout, as Atropos writes them."""
     path = record.path(*IDS)
-    columns = {path: rollouts}
-    for name in (*MASKS, "attentionmask"):
-        if record.find(name):
-            columns[record.path(name)] = record.items(name)
-    for name in TOKEN_WEIGHTS:
-        if isinstance(weights := structure(record.peek(name)), list) and all(type(row) is list for row in weights):
-            columns[record.path(name)] = record.items(name)
+    names = [name for name in (*MASKS, "attentionmask") if record.find(name)]
+    names += [name for name in TOKEN_WEIGHTS if _is_nested(structure(record.peek(name)))]
+    columns = {path: rollouts} | {record.path(name): record.items(name) for name in names}
     for key, column in columns.items():
         if len(column) != len(rollouts):
             raise InvalidRecord("malformed", f"{key} has {len(column)} values, but {path} has {len(rollouts)}.")
     samples = []
     for index, rollout in enumerate(rollouts):
-        if not isinstance(rollout, list) or (rollout and isinstance(rollout[0], list)):
+        if not isinstance(rollout, list) or _is_nested(rollout):
             raise wrong_type(f"{path}[{index}]", rollout, "a flat list of whole numbers")
         try:
-            member = Fields({key: column[index] for key, column in columns.items()})
-            sample = _samples(member, transcript)
+            sample = _samples(Fields({key: column[index] for key, column in columns.items()}), transcript)
         except InvalidRecord as error:
             raise InvalidRecord(error.reason, f"in rollout {index}, {error.detail}", error.way_out) from None
         samples += sample if isinstance(sample, list) else [sample]
@@ -82,10 +77,7 @@ def _weights(record: Fields, ids: np.ndarray, transcript: Transcript) -> np.ndar
         if not _is_binary(weights):
             for place in (weights.argmin(), weights.argmax()):  # both find a NaN
                 require_in_range(weights[place], f"{record.path(name)}[{place}]")
-            if is_left_to_trainer(record.path(name), transcript):
-                weights = weights != 0
-            else:
-                transcript.findings.add("changed:weighted")
+            weights = weights if is_applied(record.path(name), transcript) else weights != 0
         masks[name] = weights
     if not masks:
         raise InvalidRecord("malformed", f"{record.path(*IDS)} comes with neither labels nor loss_mask.")
@@ -130,8 +122,12 @@ def _edges(record: Fields, ids: np.ndarray) -> list[int] | None:
 
 
 def _has_one_a_token(record: Fields, name: str, ids: np.ndarray) -> bool:
-    value = structure(record.peek(name)) if name in record.keys else None
-    return isinstance(value, list) and len(value) == len(ids) and not any(isinstance(item, list) for item in value[:1])
+    value = structure(record.peek(name))
+    return isinstance(value, list) and len(value) == len(ids) and not _is_nested(value)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], list)
 
 
 def _is_binary(values: np.ndarray) -> bool:

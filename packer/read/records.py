@@ -1,8 +1,8 @@
 """A record to its content: a conversation, a pair, plain text or token ids.
 
 Most records are spelled in a usual way: OpenAI's, ShareGPT's, MOSS's or TRL's, or as a prompt with its answer. They
-take the shortcut in this file, which gives what the general path gives, several times faster. It never refuses a
-record. Whatever needs an error, a warning or a new mask goes to the general path, in layouts.py and preferences.py.
+take the shortcut in this file, which gives what the general path gives, ten times as fast. It never refuses a record:
+whatever needs an error, a warning or a new mask goes to that path, in layouts.py.
 """
 
 import json
@@ -15,26 +15,25 @@ import msgspec
 import xxhash
 
 from packer.model import Content, Conversation, Json, MossConversation, Preference, Pretokenized
-from packer.read.fields import CHOSEN, LABEL, MEDIA, MESSAGES, REJECTED, plain_key, spellings, structure
-from packer.read.layouts import COMPANIONS, parse_any
+from packer.read.fields import spellings, structure
+from packer.read.keys import CHOSEN, LABEL, MEDIA, MESSAGES, REJECTED, ROLE_OF, plain_key
+from packer.read.layouts import COMPANIONS, NO_VARIABLES, parse_any
 from packer.read.loss import MESSAGE_MASKS
 from packer.read.moss import as_messages, usual_moss
-from packer.read.preferences import parse_any_preference
+from packer.read.preferences import read_labelled, read_pair
 from packer.read.tools import OPENING, is_json_object, result_text, unpad, usual_tool
 from packer.read.transcript import ReadOptions
 from packer.read.unread import has_telling_name, pass_over
 from packer.tags import is_empty
 
 NO_OPTIONS = ReadOptions()
-# A key with one of these names changes how a record is read, so the shortcut may not pass over it.
-# They are spelled as `plain_key` gives them: in lower case, with no `_`.
+# A key with one of these names changes how a record is read, so the shortcut may not leave it unread.
 MEANINGFUL = {*MESSAGES, *COMPANIONS, *MESSAGE_MASKS, *CHOSEN, *REJECTED, *LABEL, *MEDIA}
 MEANINGFUL |= {"inputids", "masks", "metainstruction"}
-PLAIN_ROLES = ("user", "assistant", "system")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {role: role for role in PLAIN_ROLES}
 KEYS_OF_AN_ANSWER = {"role", "content", "reasoning_content", "tool_calls", "weight"}
-NO_VARIABLES = {"messages", "tools", "documents", "addgenerationprompt"}
 TEXT_OR_NULL = (str, type(None))
+# The shortcut takes a key or a type for granted wherever the wrong one raises.
+OF_ANOTHER_SHAPE = (LookupError, AttributeError, TypeError, msgspec.ValidationError)
 # MessagePack has one spelling for each value, where JSON writers differ on floats and escapes. It is faster, too.
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
@@ -55,8 +54,8 @@ def parse_record(
 
 
 def parse_preference(value: Any, task: str, options: ReadOptions, findings: set[str]) -> Preference:
-    usual = read_usual(value, task, options, findings)
-    return usual if isinstance(usual, Preference) else parse_any_preference(value, task, options, findings)
+    read = read_pair if task == "dpo" else read_labelled
+    return cast(Preference, read_usual(value, task, options, findings) or parse_any(value, options, findings, read))
 
 
 def hash_of_record(value: Any) -> int:
@@ -77,15 +76,10 @@ def read_usual(record: Any, task: str, options: ReadOptions, findings: set[str])
     read, keys, unread = shortcut
     try:
         content = read(record, keys)
-    except Unusual:
+    except (Unusual, *OF_ANOTHER_SHAPE):
         return None
-    if unread:
-        messages = content.messages if type(content) is Conversation else []
-        if type(content) is Preference:
-            messages = [message for side in content.sides for message in cast(Conversation, side).messages]
-        may_lack_answer = messages and messages[-1]["role"] != "assistant"
-        if content is None or may_lack_answer or not pass_over(record, unread, messages, options, findings):
-            return None
+    if content is None or (unread and not pass_over(record, unread, content, options, findings)):
+        return None
     if type(content) is Conversation and content.tools:
         unpad(content, findings)
     return content
@@ -106,26 +100,107 @@ def _shortcut_for(keys: Keys, task: str) -> tuple[Callable, Keys, Keys] | None:
 
 def _conversation(record: Json, keys: Keys) -> Conversation:
     """OpenAI's `messages`, or ShareGPT's `conversations`."""
-    muted: set[int] = set()
-    messages = _messages(record[keys[0]], muted)
-    if len(record) == 1:  # no system text and no tools
+    messages, muted = _messages(record[keys[0]])
+    if len(record) == 1:
         return Conversation(messages, None, muted)
     if _add_system(record, messages):
         muted = {index + 1 for index in muted}
-    if type(given := structure(record.get("tools") or [])) is not list:
+    given, variables = structure(record.get("tools") or []), record.get("chat_template_kwargs")
+    tools: list = [usual_tool(tool, keys[0] != "messages") for tool in given]
+    if type(given) is not list or None in tools:
         raise Unusual
-    tools = [usual_tool(tool, wraps_bare=keys[0] != "messages") if type(tool) is dict else None for tool in given]
-    if None in tools:
-        raise Unusual
-    variables = record.get("chat_template_kwargs")
-    if variables is not None and not (type(variables) is dict and all(map(_is_variable, variables.items()))):
-        raise Unusual
-    return Conversation(messages, cast(list[Json], tools) or None, muted, variables=variables or None)
+    for name, value in () if variables is None else variables.items():
+        if type(value) not in (str, bool, int) or name in NO_VARIABLES:
+            raise Unusual
+    return Conversation(messages, tools or None, muted, variables=variables or None)
 
 
-def _is_variable(item: tuple[str, Any]) -> bool:
-    name, value = item
-    return type(value) in (str, bool, int) and plain_key(name) not in NO_VARIABLES
+def _messages(entries: Any) -> tuple[list[Json], set[int]]:
+    """As a Conversation holds them, and those with a weight of 0."""
+    messages: list[Json] = []
+    muted = set()
+    waiting: list[Json] = []  # the calls that no result has answered yet, the next one last
+    for entry in entries:
+        if "from" in entry:
+            entry = _from_sharegpt(entry, messages)
+        role, content = entry["role"], entry.get("content")
+        if len(entry) == 2 and type(content) is str and role in ("user", "assistant", "system"):  # needs no change
+            if role == "assistant" and is_empty(content):
+                raise Unusual
+        elif role == "assistant" and not waiting:
+            if entry.get("weight") == 0:
+                muted.add(len(messages))
+            entry = _answer(entry, content)
+            waiting = entry["tool_calls"][::-1] if "tool_calls" in entry else waiting
+        elif role == "tool":
+            entry = _result(entry, content, waiting.pop())
+        else:
+            raise Unusual
+        messages.append(entry)
+    if not messages:
+        raise Unusual
+    return messages, muted
+
+
+def _from_sharegpt(entry: Json, earlier: list[Json]) -> Json:
+    speaker, value = entry["from"], entry["value"]
+    if len(entry) == 2 and speaker != "function_call":
+        return {"role": ROLE_OF[speaker], "content": value}
+    if len(entry) != 2 or "</tool_call>" in value or earlier[-1]["role"] == "assistant":  # a part of that answer
+        raise Unusual
+    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": structure(value)}]}
+
+
+def _answer(entry: Json, content: Any) -> Json:
+    reasoning, calls = entry.get("reasoning_content"), entry.get("tool_calls")
+    if not KEYS_OF_AN_ANSWER.issuperset(entry):
+        other, *more = entry.keys() - KEYS_OF_AN_ANSWER
+        if more or other not in ("thinking", "reasoning") or reasoning is not None:
+            raise Unusual
+        reasoning = entry[other]
+    if type(content) not in TEXT_OR_NULL or type(reasoning) not in TEXT_OR_NULL or entry.get("weight", 1) not in (0, 1):
+        raise Unusual
+    message = {"role": "assistant", "content": content}
+    if reasoning is not None:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = list(map(_call, calls))
+    elif is_empty(content):
+        raise Unusual
+    return message
+
+
+def _call(call: Json) -> Json:
+    """A template may print it as JSON, so its keys get one order."""
+    function = call["function"]
+    name, arguments = function["name"], function["arguments"]
+    are_sound = type(arguments) is dict or (type(arguments) is str and is_json_object(arguments))
+    if are_sound and len(function) == 2 and call["type"] == "function" and type(name) is str and name.strip():
+        if len(call) == 2:
+            return {"type": "function", "function": {"name": name, "arguments": arguments}}
+        if len(call) == 3 and type(call["id"]) is str:
+            return {"id": call["id"], "type": "function", "function": {"name": name, "arguments": arguments}}
+    raise Unusual
+
+
+def _result(entry: Json, content: Any, call: Json) -> Json:
+    """Only one that answers this call, and has no tags around it."""
+    if type(content) is dict:
+        entry = entry | {"content": (content := result_text(content))}
+    has_id, has_name = entry.get("tool_call_id") == call.get("id", ""), entry.get("name") == call["function"]["name"]
+    if len(entry) != 2 + has_id + has_name or content.lstrip().startswith(OPENING):
+        raise Unusual
+    return entry
+
+
+def _add_system(record: Json, messages: list[Json]) -> bool:
+    """Returns whether the record has a system text. One in brackets may be a list of parts, held as JSON."""
+    if (system := record.get("system")) in (None, ""):
+        return False
+    if type(system) is not str or system[0] in "[{" or messages[0]["role"] == "system":
+        raise Unusual
+    messages.insert(0, {"role": "system", "content": system})
+    return True
 
 
 def _prompt_and_answer(record: Json, keys: Keys) -> Conversation:
@@ -145,115 +220,15 @@ def _prompt_and_answer(record: Json, keys: Keys) -> Conversation:
 
 def _pair(record: Json, keys: Keys) -> Preference:
     """Messages that end in a question, and one more for each answer."""
-    prompt, sides = record[keys[0]], []
-    if type(prompt) is not list:
-        raise Unusual
-    for answer in (record["chosen"], record["rejected"]):
-        muted: set[int] = set()
-        messages = _messages(prompt + (answer if type(answer) is list else [answer]), muted)
-        roles = [message["role"] for message in messages]
-        if muted or not prompt or roles[len(prompt) - 1 :] != ["user", "assistant"]:
+    prompt, _ = _messages(record[keys[0]])
+    context = {index for index, message in enumerate(prompt) if message["role"] == "assistant"}
+    sides: list = []
+    for given in (record["chosen"], record["rejected"]):
+        answer, muted = _messages(given if type(given) is list else [given])
+        if muted or prompt[-1]["role"] != "user" or [message["role"] for message in answer] != ["assistant"]:
             raise Unusual
-        sides.append(Conversation(messages, None, {n for n in range(len(prompt)) if roles[n] == "assistant"}))
-    return Preference([*sides])
-
-
-def _add_system(record: Json, messages: list[Json]) -> bool:
-    """Returns whether the record has a system text. One in brackets may be a list of parts, held as JSON."""
-    if (system := record.get("system")) in (None, ""):
-        return False
-    if type(system) is not str or system[0] in "[{" or messages[0]["role"] == "system":
-        raise Unusual
-    messages.insert(0, {"role": "system", "content": system})
-    return True
-
-
-def _messages(entries: Any, muted: set[int]) -> list[Json]:
-    """As a Conversation holds them. `muted` gets those with a weight of 0."""
-    if type(entries) is not list or not entries:
-        raise Unusual
-    messages: list[Json] = []
-    waiting: list[Json] = []  # the calls that no result has answered yet
-    for entry in entries:
-        if type(entry) is not dict:
-            raise Unusual
-        role, content = entry.get("role"), entry.get("content")
-        if role is None and len(entry) == 2 and type(speaker := entry.get("from")) is str:  # ShareGPT
-            role, content = SHAREGPT_ROLES.get(speaker), entry.get("value")
-            if speaker == "function_call" and not waiting:
-                messages.append(_call_in_text(content, messages))
-                waiting = messages[-1]["tool_calls"][:]
-                continue
-            entry = {"role": role, "content": content}
-        if len(entry) == 2 and type(content) is str and role in PLAIN_ROLES:
-            if role == "assistant" and is_empty(content):
-                raise Unusual
-            messages.append(entry)
-        elif role == "assistant" and not waiting:
-            if entry.get("weight") == 0:
-                muted.add(len(messages))
-            messages.append(answer := _answer(entry, content))
-            waiting = answer["tool_calls"][::-1] if "tool_calls" in answer else waiting
-        elif role == "tool" and waiting:
-            messages.append(_result(entry, content, waiting.pop()))
-        else:
-            raise Unusual
-    return messages
-
-
-def _call_in_text(text: Any, earlier: list[Json]) -> Json:
-    """ShareGPT's. After an answer it would be a part of that answer."""
-    if type(text) is not str or "</tool_call>" in text or not earlier or earlier[-1]["role"] == "assistant":
-        raise Unusual
-    call = {"type": "function", "function": _function(structure(text))}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _answer(entry: Json, content: Any) -> Json:
-    reasoning, calls = entry.get("reasoning_content"), entry.get("tool_calls")
-    are_texts = type(content) in TEXT_OR_NULL and type(reasoning) in TEXT_OR_NULL
-    if not (are_texts and KEYS_OF_AN_ANSWER.issuperset(entry) and entry.get("weight", 1) in (0, 1)):
-        raise Unusual
-    message = {"role": "assistant", "content": content}
-    if reasoning is not None:
-        message["reasoning_content"] = reasoning
-    if calls and type(calls) is list:
-        message["tool_calls"] = [_call(call) for call in calls]
-    elif calls or is_empty(content or ""):
-        raise Unusual
-    return message
-
-
-def _call(call: Any) -> Json:
-    """A template may print it as JSON, so its keys get one order."""
-    if type(call) is dict and call.get("type") == "function":
-        if len(call) == 2:
-            return {"type": "function", "function": _function(call.get("function"))}
-        if len(call) == 3 and type(call.get("id")) is str:
-            return {"id": call["id"], "type": "function", "function": _function(call.get("function"))}
-    raise Unusual
-
-
-def _function(function: Any) -> Json:
-    if type(function) is dict and len(function) == 2:
-        name, arguments = function.get("name"), function.get("arguments")
-        are_sound = type(arguments) is dict or (type(arguments) is str and is_json_object(arguments))
-        if are_sound and type(name) is str and name.strip():
-            return {"name": name, "arguments": arguments}
-    raise Unusual
-
-
-def _result(entry: Json, content: Any, call: Json) -> Json:
-    """Only a result that answers this call, the next in line."""
-    content = result_text(content) if type(content) is dict else content
-    message = {"role": "tool", "content": content}
-    if entry.get("name") == call["function"]["name"]:
-        message["name"] = entry["name"]
-    if "id" in call and entry.get("tool_call_id") == call["id"]:
-        message["tool_call_id"] = call["id"]
-    if not isinstance(content, str) or OPENING in content or len(message) != len(entry):
-        raise Unusual
-    return message
+        sides.append(Conversation(prompt + answer, None, set(context)))
+    return Preference(sides)
 
 
 PROMPTS_AND_ANSWERS = product(("instruction", "prompt", "question"), ("output", "completion", "response", "answer"))

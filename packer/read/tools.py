@@ -4,26 +4,26 @@ import json
 import re
 from dataclasses import replace
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from packer.errors import InvalidRecord
 from packer.model import Conversation, Json, JsonText
-from packer.read.fields import CALL_ID, EMPTY, QUOTED, Fields, from_text, plain_key, structure, unpacked, wrong_type
-from packer.read.loss import weight_of
+from packer.read.fields import EMPTY, QUOTED, Fields, from_text, structure, unpacked, wrong_type
+from packer.read.keys import CALL_ID, plain_key
+from packer.read.loss import SWITCHES, weight_of
 from packer.read.transcript import Fragment, Message, Transcript
 
 SCHEMA = ("inputschema", "parametersjsonschema", "parameters")
 # xLAM writes Python's types.
-JSON_TYPE_OF = {
-    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"},
-    **dict.fromkeys(("list", "tuple", "set"), "array"),
-}
+JSON_TYPE_OF = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
+JSON_TYPE_OF |= dict.fromkeys(("list", "tuple", "set"), "array")
 ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs", "toolinput")
 # Keys that providers put on a call, and that never hold its arguments.
 BESIDE_A_CALL = {"index", "status", "output", "caller", "cachecontrol", "thoughtsignature", "serverlabel", "servername"}
+BESIDE_A_CALL |= {*SWITCHES, "label"}
 OPENING, CLOSING = "<tool_response>", "</tool_response>"
 BETWEEN_RESULTS = re.compile(rf"{CLOSING}\s*{OPENING}")
 BETWEEN_CALLS = re.compile(r"</tool_call>\s*<tool_call>")
@@ -31,6 +31,7 @@ BETWEEN_CALLS = re.compile(r"</tool_call>\s*<tool_call>")
 CALL_AS_CODE = re.compile(r"([\w.-]+)\((.*)\)")
 KEY_IN_CODE = re.compile(rf"{QUOTED}|(?<![\w$.-])([\w$.-]+)\s*=")
 _skim_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # checks the values without building them
+NEVER_PADDED = {str, int, bool}
 MAY_BE_PADDED = re.compile(rb"null|\.0\b").search
 _encode = msgspec.json.Encoder().encode  # several times quicker than a walk in Python. NaN becomes null.
 
@@ -40,22 +41,20 @@ def read_tools(owner: Fields, wraps_bare: bool) -> list[Json]:
     if owner.find("toolconfig") and not owner.peek("tools"):  # Bedrock; Gemini's key of this name holds no tools
         owner = owner.child("toolconfig")
     name = "tools" if owner.get("tools") else "functions"
-    path = owner.path(name)
-    tools = []
+    path, tools = owner.path(name), []
     for index, item in enumerate(owner.items(name)):
-        tool = unpacked(item, path)
-        if not isinstance(tool, dict):
-            raise wrong_type(f"{path}[{index}]", tool, "an object")
-        usual = usual_tool(tool, wraps_bare or name == "functions")
-        tools += _converted(owner.open(tool, f"{path}[{index}]")) if usual is None else [usual]
+        usual = usual_tool(tool := unpacked(item, path), wraps_bare or name == "functions")
+        tools += [usual] if usual else _converted(owner.open(tool, f"{path}[{index}]"))
     return tools
 
 
-def usual_tool(tool: Json, wraps_bare: bool) -> Json | None:
+def usual_tool(tool: Any, wraps_bare: bool) -> Json | None:
     """A tool in OpenAI's form, or a bare function. None for any other.
 
     Beside `messages`, a bare function goes to the template as it stands, as in transformers.
     """
+    if type(tool) is not dict:
+        return None
     if "function" in tool:
         return tool
     if "name" not in tool or "input_schema" in tool or "inputSchema" in tool:
@@ -119,18 +118,13 @@ def function_of(tool: Fields) -> Json:
 
 def _with_lower_case_types(schema: Any) -> Any:
     """Gemini writes OBJECT and STRING."""
-    if isinstance(schema, list):
-        return [_with_lower_case_types(item) for item in schema]
     if not isinstance(schema, dict):
-        return schema
-    schema = dict(schema)
-    for key, value in schema.items():
-        if key == "type" and isinstance(value, str):
-            schema[key] = value.lower()
-        elif key == "properties" and isinstance(value, dict):
-            schema[key] = {name: _with_lower_case_types(item) for name, item in value.items()}
-        elif key in ("items", "anyOf", "any_of"):
-            schema[key] = _with_lower_case_types(value)
+        return list(map(_with_lower_case_types, schema)) if isinstance(schema, list) else schema
+    schema = schema | {key: _with_lower_case_types(schema[key]) for key in schema.keys() & {"items", "anyOf", "any_of"}}
+    if isinstance(schema.get("properties"), dict):
+        schema["properties"] = {name: _with_lower_case_types(item) for name, item in schema["properties"].items()}
+    if isinstance(schema.get("type"), str):
+        schema["type"] = schema["type"].lower()
     return schema
 
 
@@ -159,9 +153,11 @@ def read_calls(value: Any, path: str, owner: Fields, transcript: Transcript) -> 
     if isinstance(value, str):
         is_code = CALL_AS_CODE.match(value.lstrip())
         value = [_call_in_code(line, path) for line in value.strip().split("\n")] if is_code else from_text(value, path)
-    if not isinstance(value, list):
-        return [read_call(owner.open(value, path), transcript)]
-    return [read_call(owner.open(item, f"{path}[{index}]"), transcript) for index, item in enumerate(value)]
+    if isinstance(value, list):
+        calls = [owner.open(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    else:
+        calls = [owner.open(value, path)]
+    return [Fragment(read_call(call, transcript), weight_of(call, transcript)) for call in calls]
 
 
 def _call_in_code(line: str, path: str) -> Json:
@@ -173,19 +169,19 @@ def _call_in_code(line: str, path: str) -> Json:
     raise InvalidRecord("malformed", f"{path} holds {line!r:.60}, which is no call of the form name(key=value).")
 
 
-def read_call(outer: Fields, transcript: Transcript) -> Fragment:
+def read_call(outer: Fields, transcript: Transcript) -> Json:
     is_custom = outer.get("type") in ("custom", "custom_tool_call")  # OpenAI's tools that take free text
     function = outer.child("function", "custom") if outer.find("function", "custom") else outer
     name = function.text("name", "toolname")
     if not name or name.isspace():
-        raise InvalidRecord("malformed", f"{function.path('name')} is missing.")
+        raise function.missing("name")
     holder = outer if outer.peek(*ARGUMENTS) and function.peek(*ARGUMENTS) in EMPTY else function
     arguments = holder.get(*ARGUMENTS)
     if not isinstance(arguments, dict | str | None):
         raise wrong_type(holder.path(*ARGUMENTS), arguments, "an object or JSON text")
     if is_custom and isinstance(arguments, str):
         arguments = {"input": arguments}
-    call = Fragment(call_of(name, arguments, outer.get(*CALL_ID)), weight_of(outer, transcript))
+    call = call_of(name, arguments, outer.get(*CALL_ID))
     if arguments in (None, "") and "tools" not in transcript.options.strip:
         for fields in (function, outer):
             if key := next((key for key in fields.unread() if plain_key(key) not in BESIDE_A_CALL), None):
@@ -247,9 +243,8 @@ def tidy_results(transcript: Transcript) -> None:
             results = [bare for result in run for bare in _unwrapped(result, transcript)]
             messages += _in_order(results, calls, transcript)
         else:
-            others = list(run)
-            messages += others
-            calls = [fragment.value for message in others for fragment in message.calls] or calls
+            messages += (others := list(run))
+            calls = [call for message in others for call, _ in message.calls] or calls
     transcript.messages = messages
 
 
@@ -273,10 +268,10 @@ def _in_order(results: list[Message], calls: list[Json], transcript: Transcript)
         transcript.findings.add("odd:result_without_call")
     for positions, key_of in ((ids, attrgetter("call_id")), (names, attrgetter("name"))):
         if len(positions) == len(calls) and all(key_of(result) in positions for result in results):
-            answered = [positions[key_of(result)] for result in results]
-            if answered != sorted(answered):
+            ordered = sorted(results, key=lambda result: positions[key_of(result)])
+            if ordered != results:
                 transcript.findings.add("changed:results_reordered")
-            return [result for _, result in sorted(zip(answered, results, strict=True), key=itemgetter(0))]
+            return ordered
     return results
 
 
@@ -291,16 +286,17 @@ def unpad(conversation: Conversation, findings: set[str], is_printed_table: bool
     if (is_printed_table or any(map(_has_null_property, tools[:2]))) and without_nulls(tools) != tools:
         conversation.tools = tools = without_nulls(tools)
         findings.add("changed:tools_unpadded")
-    for message in conversation.messages:
-        for call in message.get("tool_calls", ()):
-            name, given = call["function"]["name"], call["function"]["arguments"]
-            if not MAY_BE_PADDED(_encode(given)):
-                continue
-            arguments = structure(given)
-            fitted = _fitted(without_nulls(arguments) if is_printed_table else arguments, _schema_of(name, tools))
-            if _encode(fitted) != _encode(arguments):  # as values, 2.0 would equal 2
-                call["function"]["arguments"] = fitted if arguments is given else json.dumps(fitted, ensure_ascii=False)
-                findings.add("changed:arguments_unpadded")
+    calls = [call["function"] for one in conversation.messages if "tool_calls" in one for call in one["tool_calls"]]
+    for call in calls:
+        given = call["arguments"]
+        is_flat = type(given) is dict and NEVER_PADDED.issuperset(map(type, given.values()))
+        if is_flat or not MAY_BE_PADDED(_encode(given)):
+            continue
+        arguments = structure(given)
+        fitted = _fitted(without_nulls(arguments) if is_printed_table else arguments, _schema_of(call["name"], tools))
+        if _encode(fitted) != _encode(arguments):  # as values, 2.0 would equal 2
+            call["arguments"] = fitted if arguments is given else json.dumps(fitted, ensure_ascii=False)
+            findings.add("changed:arguments_unpadded")
 
 
 def _has_null_property(tool: dict) -> bool:

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from packer.errors import InvalidRecord
 from packer.model import Conversation, Json, MessageWeights, WeightedText
-from packer.read.fields import ASKING, Fields
+from packer.read.keys import ASKING
 from packer.tags import is_empty
 
 
@@ -29,9 +27,6 @@ class Fragment(NamedTuple):
     weight: float = 1
 
 
-WEIGHT = attrgetter("weight")
-
-
 @dataclass(slots=True)
 class Message:
     role: str
@@ -48,36 +43,44 @@ class Message:
 
     def text(self) -> str:
         # Joining would turn a JsonText into plain text.
-        return self.texts[0].value if len(self.texts) == 1 else "".join([fragment.value for fragment in self.texts])
+        return self.texts[0].value if len(self.texts) == 1 else "".join([text for text, _ in self.texts])
 
     def in_form(self) -> Json:
         """As a Conversation holds it."""
         message: Json = {"role": self.role, "content": None if self.calls and not self.texts else self.text()}
         if self.thoughts and self.role == "assistant":
-            message["reasoning_content"] = "".join([fragment.value for fragment in self.thoughts])
+            message["reasoning_content"] = "".join([thought for thought, _ in self.thoughts])
         if self.calls:
-            message["tool_calls"] = [fragment.value for fragment in self.calls]
+            message["tool_calls"] = [call for call, _ in self.calls]
         if self.name is not None:
             message["name"] = self.name
         if self.call_id is not None:
             message["tool_call_id"] = self.call_id
         return message
 
-    def absorb(self, later: "Message") -> None:
+    def goes_on_in(self, later: "Message") -> bool:
+        """Whether the two entries are one answer."""
+        if self.role != "assistant" or later.role != "assistant":
+            return False
+        is_bare_call = later.is_lone_call and not later.thoughts and later.name is None and later.call_id is None
+        return self.is_unfinished or (is_bare_call and (self.weight > 0 or not later.weight))
+
+    def absorb(self, later: "Message", findings: set[str]) -> None:
         """Join the next entry of the same answer. The weight of its last entry is that of the whole answer."""
         if later.weight and self.weight != later.weight:
             for fragments in (self.texts, self.thoughts, self.calls):
                 fragments[:] = [Fragment(value, own * self.weight / later.weight) for value, own in fragments]
-        self.weight = later.weight
-        if self.text() and later.text():
+        if self.weight and not later.weight:
+            findings.add("changed:whole_answer_muted")
+        if later.text() and self.text():
             self.texts.append(Fragment("\n\n", self.texts[-1].weight))
+            findings.add("changed:commentary_joined")
         if self.thoughts and later.thoughts:
             self.thoughts.append(Fragment("\n\n", self.thoughts[-1].weight))
         self.thoughts += later.thoughts
         self.texts += later.texts
         self.calls += later.calls
-        self.name = self.name or later.name
-        self.is_unfinished = later.is_unfinished
+        self.name, self.weight, self.is_unfinished = self.name or later.name, later.weight, later.is_unfinished
 
 
 @dataclass(slots=True)
@@ -89,125 +92,86 @@ class Transcript:
     variables: Json = field(default_factory=dict)
     documents: list[Json] = field(default_factory=list)
     images: Json = field(default_factory=dict)  # the reference of each mark
-    switches: dict[str, float] = field(default_factory=dict)  # by place: 0 if loss is explicitly off, more if on
+    # By place, which is "" for the whole record: 0 if loss is explicitly off, and more if it is on.
+    switches: dict[str, float] = field(default_factory=dict)
     is_to_avoid: bool = False  # whether the answer is a rejected one, or is labelled false
 
     def add(self, message: Message) -> None:
-        if message.role != "assistant" and (message.calls or any(fragment.value for fragment in message.thoughts)):
-            raise InvalidRecord(
-                "malformed", f"{message.path} is a {message.role} message, but holds reasoning or a tool call."
-            )
+        if message.role != "assistant" and (message.calls or any(thought for thought, _ in message.thoughts)):
+            detail = f"{message.path} is a {message.role} message, but holds reasoning or a tool call."
+            raise InvalidRecord("malformed", detail)
         message.weight *= self.switches.get(message.path, 1)
-        if not (self.messages and _is_one_answer(earlier := self.messages[-1], message)):
+        if self.messages and self.messages[-1].goes_on_in(message):
+            self.messages[-1].absorb(message, self.findings)
+        else:
             self.messages.append(message)
-            return
-        if earlier.weight and not message.weight:
-            self.findings.add("changed:whole_answer_muted")
-        if earlier.text() and message.text():
-            self.findings.add("changed:commentary_joined")
-        earlier.absorb(message)
 
     def add_text(self, role: str, text: str, path: str) -> Message:
         self.messages.append(message := Message(role, path, [Fragment(text)], weight=self.switches.get(path, 1)))
         return message
 
     def switch(self, place: str, weight: float) -> None:
-        self.switches[place] = self.counted(weight) * self.switches.get(place, 1)
+        self.switches[place] = weight * self.switches.get(place, 1)
 
-    def counted(self, weight: float) -> float:
-        """The summary tells how many records have a weight of their own."""
-        if weight not in (0, 1):
-            self.findings.add("changed:weighted")
-        return weight
-
-    def is_on(self, fields: Fields) -> bool:
-        """Whether nothing has switched off the loss of this record, message or part."""
-        return not self.switches or self.switches.get(fields.place, 1) > 0
-
-    def weigh_all(self, weight: float) -> None:
+    def mute_all(self) -> None:
         for message in self.messages:
-            message.weight *= weight
-            self.switch(message.path, weight)
+            message.weight = self.switches[message.path] = 0
 
     def conversation(self) -> Conversation:
-        conversation = Conversation([message.in_form() for message in self.messages], self.tools or None)
-        conversation.variables = self.variables or None
-        conversation.documents = self.documents or None
-        conversation.images = self.images or None
-        weights, weighted_text = {}, {}
+        muted, weights, weighted_text = set(), {}, {}
         for index, message in enumerate(self.messages):
             if not message.weight:
-                conversation.muted.add(index)
+                muted.add(index)
             elif message.role == "assistant" and self._teaches_silence(message):
-                conversation.muted.add(index)
+                muted.add(index)
                 self.findings.add("changed:empty_answer_muted")
-            elif message.weight != 1 or not {1}.issuperset(
-                map(WEIGHT, message.texts + message.thoughts + message.calls)
-            ):
-                own, ranges = self._weights_of(message)
+            elif {message.weight, *[own for _, own in message.texts + message.thoughts + message.calls]} != {1}:
+                own, ranges = _weights_of(message, self.options.strip)
                 if not own.whole:
-                    conversation.muted.add(index)
+                    muted.add(index)
                 elif own != MessageWeights():
                     weights[index] = own
                 if ranges:
                     weighted_text[index] = ranges
+        conversation = Conversation([message.in_form() for message in self.messages], self.tools or None, muted)
+        conversation.variables, conversation.documents = self.variables or None, self.documents or None
         conversation.weights, conversation.weighted_text = weights or None, weighted_text or None
+        conversation.images = self.images or None
         return conversation
 
     def _teaches_silence(self, answer: Message) -> bool:
         if answer.calls or self.is_to_avoid or not is_empty(answer.text()):
             return False
-        return not (self.switches.get(answer.path) or self.switches.get(""))  # the record's place is ""
-
-    def _weights_of(self, message: Message) -> tuple[MessageWeights, list[WeightedText]]:
-        """Its own, and those of its text. A weight that all its parts have is that of the whole, with its markup."""
-        thoughts = [] if "reasoning" in self.options.strip else message.thoughts
-        calls = [] if "tools" in self.options.strip else message.calls
-        weights = {weight for value, weight in chain(message.texts, thoughts, calls) if value}
-        if len(weights) <= 1 or (message.role != "assistant" and 0 in weights):
-            lowest = min(weights or map(WEIGHT, message.texts + message.thoughts + message.calls), default=1)
-            return MessageWeights(message.weight * lowest), []
-        if message.role != "assistant":
-            detail = f"the parts of {message.path} differ in their weights, which only those of an answer can."
-            raise InvalidRecord("malformed", detail, "Give the weight to the whole message")
-        ranges, start = [], 0
-        for text, weight in message.texts:
-            if text and weight != 1:
-                ranges.append(WeightedText(start, start + len(text), weight))
-            start += len(text)
-        beside_text = _one_weight(thoughts, "reasoning", message.path), _one_weight(calls, "tools", message.path)
-        return MessageWeights(message.weight, *beside_text), ranges
+        return not (self.switches.get(answer.path) or self.switches.get(""))
 
 
-def _one_weight(fragments: list[Fragment], kind: str, path: str) -> float:
-    """Of an answer's thoughts or of its calls. The template writes these, so packer cannot tell them apart."""
-    weights, what = {weight for value, weight in fragments if value}, "a call" if kind == "tools" else kind
-    if 0 in weights:
-        raise InvalidRecord(
-            "malformed",
-            f"{path} switches loss off for {what} but not for the rest of the answer; packer can do so only for text, "
-            "or for a whole answer.",
-            f"Take it out with --strip {kind}",
-        )
-    if len(weights) > 1:
-        parts = "calls" if kind == "tools" else "thoughts"
-        raise InvalidRecord("malformed", f"the {parts} of {path} differ in their weights.", "Give them all one weight")
-    return max(weights, default=1)
-
-
-def _is_one_answer(earlier: Message, later: Message) -> bool:
-    if earlier.role != "assistant" or later.role != "assistant":
-        return False
-    if earlier.is_unfinished:
-        return True
-    is_bare_call = later.is_lone_call and not later.thoughts and later.name is None and later.call_id is None
-    return is_bare_call and (earlier.weight > 0 or not later.weight)
+def _weights_of(message: Message, strip: Sequence[str]) -> tuple[MessageWeights, list[WeightedText]]:
+    """Its own, and those of its text. A weight that all its parts have is that of the whole, with its markup."""
+    parts = {"text": message.texts, "reasoning": message.thoughts, "tools": message.calls}
+    by_kind = {kind: {weight for value, weight in its if value and kind not in strip} for kind, its in parts.items()}
+    weights = set().union(*by_kind.values())
+    if len(weights) <= 1 or (message.role != "assistant" and 0 in weights):
+        lowest = min(weights or [weight for its in parts.values() for _, weight in its], default=1)
+        return MessageWeights(message.weight * lowest), []
+    if message.role != "assistant":
+        detail = f"the parts of {message.path} differ in their weights, which only those of an answer can."
+        raise InvalidRecord("malformed", detail, "Give the weight to the whole message")
+    for kind, what in (("reasoning", "thoughts"), ("tools", "calls")):  # the template writes each kind as one stretch
+        if 0 in by_kind[kind] or len(by_kind[kind]) > 1:
+            detail = f"the {what} of {message.path} differ in their weights, or have no loss though its text has."
+            raise InvalidRecord("malformed", detail, f"Give them one weight above 0, or pass --strip {kind}")
+    ranges, start = [], 0
+    for text, weight in message.texts:
+        if text and weight != 1:
+            ranges.append(WeightedText(start, start + len(text), weight))
+        start += len(text)
+    own = MessageWeights(message.weight, max(by_kind["reasoning"], default=1), max(by_kind["tools"], default=1))
+    return own, ranges
 
 
 def without_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Some data sets keep the whole conversation beside its last answer, or beside a pair of answers."""
-    asked = max((index + 1 for index, message in enumerate(answer) if message.role in ASKING), default=0)
-    reply = _gists(answer[asked:])
+    reply = _gists(answer[after_last([message.role for message in answer], ASKING) :])
     return prompt[: -len(reply)] if reply and _gists(prompt[-len(reply) :]) == reply else prompt
 
 
@@ -226,9 +190,10 @@ def without_repeats(prompt: list[Message], answer: list[Message]) -> list[Messag
     return prompt + answer
 
 
+def after_last(roles: list[str], wanted: tuple[str, ...]) -> int:
+    return max((index + 1 for index, role in enumerate(roles) if role in wanted), default=0)
+
+
 def _gists(messages: list[Message]) -> list[tuple]:
     """A copy may lack the reasoning, the name or the ids, and may be trimmed."""
-    return [
-        (message.role, message.text().strip(), [call.value["function"] for call in message.calls])
-        for message in messages
-    ]
+    return [(one.role, one.text().strip(), [call["function"] for call, _ in one.calls]) for one in messages]

@@ -74,11 +74,9 @@ def test_a_field_that_is_missing_is_an_error_or_a_warning(tmp_path):
     [
         ({"id": "x-1", "meta": {"resp": "A"}, "q": "Q"}, PAIR),
         ({"problem": "Q", "solution": "A", "source": "a-longer-text-than-both"}, PAIR),
-        ({"id": "7", "my question": "Q", "the reply": "A"}, PAIR),
-        ({"chat_history": PAIR + PAIR[:1], "reply": "A"}, PAIR * 2),
+        ({"id": "7", "Problem": "Q", "level": "easy", "Reply": "A"}, PAIR),
         ({"question": "Q", "best": "A"}, PAIR),
-        ({"id": "x", "request": {"body": {"turns": PAIR}}}, PAIR),
-        ({"context_messages": PAIR[:1], "gold": "A"}, PAIR),
+        ({"id": "x", "turns": PAIR}, PAIR),
         ({"content": "Plain."}, PlainText("Plain.")),
     ],
 )
@@ -100,6 +98,10 @@ def test_the_flags_that_an_unknown_layout_shows_read_the_record(record, content)
         ({"earlier": PAIR, "x": "Why?", "y": "So."}, "earlier, x, y"),
         ({"earlier": PAIR, "q": "Q", "reply": "A"}, "earlier, q, reply"),
         ({"chat_history": PAIR}, "chat_history"),
+        ({"chat_history": PAIR + PAIR[:1], "reply": "A"}, "chat_history, reply"),
+        ({"turns": PAIR + PAIR[:1]}, "turns"),
+        ({"id": "x", "request": {"body": {"turns": PAIR}}}, "request.body.turns"),
+        ({"q": "Q", "worse": {"reply": "A"}}, "q, worse.reply"),
         ({"q": "Q", "article": "It is a text that the question is about.", "reply": "A"}, "q, article, reply"),
         ({"question": "Q", "replies": [{"answer": "A"}, {"answer": "B"}]}, "question, replies"),
         ({"question": "Q", "answers": ["A", "B"]}, "question, answers"),
@@ -147,10 +149,10 @@ def test_following_the_error_leads_to_a_run_that_works(tmp_path):
     assert (summary["kept"], summary["unread_keys"]) == (1, {})
 
 
-def test_the_flag_that_a_warning_shows_reads_reasoning(tmp_path):
+def test_a_column_that_may_be_reasoning_gets_a_warning(tmp_path):
     record = {"Question": "Q", "answer": "A", "Complex_CoT": "T"}
     (warning,) = packer.inspect(write_jsonl(tmp_path / "data.jsonl", [record]))["warnings"]
-    assert read(record, columns=advised(warning))[0].messages == [user("Q"), assistant("A", reasoning_content="T")]
+    assert "Complex_CoT" in warning and "--column NAME=FIELD" in warning
 
 
 @pytest.mark.parametrize(

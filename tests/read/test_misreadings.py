@@ -58,7 +58,7 @@ def test_a_repr_is_read_as_the_list_that_it_prints(kind):
 
 
 def test_a_repr_with_a_gap_is_refused_and_other_python_stays_text():
-    assert "cannot parse it" in refusal({"prompt": str(array(PAIR * 501)), "completion": "A"})
+    assert "has a gap" in refusal({"prompt": str(array(PAIR * 501)), "completion": "A"})
     assert read({"prompt": "Q", "completion": "[{'a': 1}]"})[0].messages[1] == assistant("[{'a': 1}]")
 
 

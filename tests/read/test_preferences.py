@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packer.errors import InvalidRecord, OfNoUse
-from packer.read.preferences import parse_any_preference
+from packer.read.layouts import parse_any
+from packer.read.preferences import read_pair
 from packer.read.records import parse_preference, parse_record, read_usual
 from packer.read.transcript import ReadOptions
 from tests.support import assistant, call, chat, result, system, user
@@ -325,7 +326,7 @@ def test_the_shortcut_gives_what_the_general_path_gives(data):
     record |= {name: EXTRAS[name] for name in data.draw(st.lists(st.sampled_from(list(EXTRAS)), max_size=1))}
     quick_findings, findings = set(), set()
     if quick := read_usual(record, "dpo", ReadOptions(), quick_findings):
-        assert (quick, quick_findings) == (parse_any_preference(record, "dpo", ReadOptions(), findings), findings)
+        assert (quick, quick_findings) == (parse_any(record, ReadOptions(), findings, read_pair), findings)
 
 
 @pytest.mark.parametrize("layout", ["TRL", "ShareGPT"])

@@ -20,6 +20,7 @@ USUAL = [
     chat(user("Q"), call("f", a=1), result("1") | {"name": "f"}, assistant("A"), tools=[FUNCTION]),
     chat(user("Q"), call("f", a=1), result({"a": [1]}), assistant("A"), chat_template_kwargs={"day": "1 May"}),
     LAYOUTS["openai"],
+    chat(user("Q"), call("f", a=1) | {"thinking": "T"}, result("1"), assistant("A", reasoning="U")),
     {
         "conversations": [{"from": role, "value": text} for role, text in TURNS],
         "system": "S",
@@ -44,7 +45,7 @@ KEYS = """messages Messages conversations role content from value tool_calls fun
 chat turn_1 Human MOSS meta_instruction num_turns input_ids tokens masks labels loss_mask prompt completion history
 weight system System id tool_call_id reasoning_content reasoning channel recipient label chosen documents train_detail
 parts chat_template_kwargs functions input_schema image author position_ids attention_mask
-weights input context options is_correct metadata response a"""
+thinking weights input context options is_correct metadata response a"""
 WORDS = ["user", "assistant", "system", "tool", "gpt", "observation", "function_call", "function", "text", "tool_call"]
 WORDS += ["c1", "c2", "f", "stock", "{}", "[1]", "", " ", "{'a': 1}", "<tool_response>1</tool_response>", "analysis"]
 WORDS += ['[{"type": "function_call", "name": "f"}]', '[{"role": "user", "content": "Q"}]']
