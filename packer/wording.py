@@ -3,14 +3,13 @@
     Pass --chat-template chatml --strip tools.     Set `chat_template: chatml` and `strip: [tools]`.
     Raise --max-tokens to 900.                     Raise `balance.max_tokens` to 900.
 
-The user's own text is left alone: what stands in quotes, and the names of files and sources, which the recipe knows.
-A cause has more of it than advice does: in backticks, in parentheses, and listed after "are".
+The user's own text is left alone: what stands in quotes. A cause has more of it than advice does: in backticks, in
+parentheses, and listed after "are".
 """
 
 import json
 import re
 import shlex
-from collections.abc import Iterable
 from typing import Any
 
 from packer.arguments import Option, from_words, kinds_of, options_of
@@ -52,30 +51,23 @@ IN_A_CAUSE = r"`[^`]*`|\([^()]*\)| are .*?(?=\.\s|$)"
 IN_FLAGS = rf"(?P<verb>\b(?:[Pp]ass|run) )?(?:`(?P<code>[^`]*)`(?: to `packer check`)?|(?<![^\s(])(?P<flags>{FLAGS}))"
 
 
-def error_in_keys(error: PackerError, own_texts: Iterable[str]) -> PackerError:
+def error_in_keys(error: PackerError) -> PackerError:
     cause, way_out = error.args
-    own = _own(own_texts)
-    return type(error)(_reworded(cause, f"{own}|{IN_A_CAUSE}"), _reworded(way_out, own))
+    return type(error)(_reworded(cause, f"{QUOTED}|{IN_A_CAUSE}"), _reworded(way_out, QUOTED))
 
 
-def in_keys(text: str, own_texts: Iterable[str] = ()) -> str:
+def in_keys(text: str) -> str:
     """For a text, such as a warning, that has a cause in its first sentence and then advice."""
     if "--" not in text:  # a build asks this of each rejected record
         return text
-    own = _own(own_texts)
-    ends = (part.end() for part in re.finditer(rf"{own}|`[^`]*`|(?P<end>\. )", text) if part["end"])
+    ends = (part.end() for part in re.finditer(rf"{QUOTED}|`[^`]*`|(?P<end>\. )", text) if part["end"])
     end = next(ends, len(text))
-    return _reworded(text[:end], f"{own}|{IN_A_CAUSE}") + _reworded(text[end:], own)
+    return _reworded(text[:end], f"{QUOTED}|{IN_A_CAUSE}") + _reworded(text[end:], QUOTED)
 
 
 def advice_for(part: str | None, text: str) -> str:
     """packer's own words on an output folder. The user who made a `part` of a build wrote keys."""
     return _reworded(text, QUOTED) if part else text
-
-
-def _own(texts: Iterable[str]) -> str:
-    """A pattern for what is the user's in any part of a message."""
-    return "|".join([*(re.escape(text) for text in sorted(texts, key=len, reverse=True) if "--" in text), QUOTED])
 
 
 def _reworded(text: str, left_alone: str) -> str:

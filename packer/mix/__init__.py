@@ -43,7 +43,7 @@ def build(asked: options.Build) -> Json:
             if asked.progress:
                 asked.progress("uploading", None)
     except PackerError as error:
-        raise error_in_keys(error, ()) from error.__cause__
+        raise error_in_keys(error) from error.__cause__
     # The local folder may be up to date because an earlier upload broke, but the URL was not.
     result["up_to_date"] = False
     return map_texts(result, lambda text: text.replace(str(local), shown(asked.out).rstrip("/")))

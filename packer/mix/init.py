@@ -185,7 +185,7 @@ def _starts_alike(look: Look) -> bool:
 def _first_fault(look: Look) -> str:
     record, fault = look.invalid[0]
     count = f"{len(look.invalid):,} of the first {plural(len(look.records), 'record')}"
-    cause, way_out = error_in_keys(PackerError(fault.detail, fault.way_out), ()).args
+    cause, way_out = error_in_keys(PackerError(fault.detail, fault.way_out)).args
     place = record_at(record.source, record.line)
     return f"{count} cannot be read, such as {place}: {cause} {way_out}, or give the source `skip_invalid: true`."
 

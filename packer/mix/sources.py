@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,13 +36,24 @@ class Run(NamedTuple):
     progress: Callable[[str, float | None], None]
 
 
-class Found(NamedTuple):
+@dataclass(frozen=True)
+class Found:
     """The files of a source or a test set. They have the names that the recipe gives them, wherever that lies."""
 
     files: list[Source]
-    fingerprint: str  # of their names and their content
     settings: Settings
     warnings: list[str]
+    scratch: Path
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of their names and their content."""
+        local = [path for file in self.files if not file.downloads for path in file.paths]
+        checksums = dict(zip(local, in_parallel(checksum, map(Path, local)), strict=True))
+        if downloads := [download for file in self.files for download in file.downloads]:
+            checksums |= _checksums_of(downloads, self.scratch)
+        content = [file.on_hub or [checksums[path] for path in file.paths] for file in self.files]
+        return fingerprint([[file.name for file in self.files], content])
 
     def key(self, job: Job) -> str:
         """Of all that decides its samples."""
@@ -79,29 +91,21 @@ def find(recipe: Recipe, wanted: Input, scratch: Path) -> Found:
             if any(path.startswith("~") for path in paths):
                 name = name.replace(str(Path.home()), "~", 1)
             files[index] = replace(file, name=name)
-    return Found(files, _fingerprint_of(files, scratch), settings, warnings)
+    return Found(files, settings, warnings, scratch)
 
 
-def _fingerprint_of(files: list[Source], scratch: Path) -> str:
-    """Remote files are downloaded for it only if a URL or an ETag is new, or if they have no ETag to go by."""
-
-    def checksum_of(download: Download) -> str:
-        download.fetch()
-        return checksum(download.path)
+def _checksums_of(downloads: list[Download], scratch: Path) -> dict[str, str]:
+    """By path. The files are downloaded for it only if a URL or an ETag is new, or if one has no ETag to go by."""
 
     def compute() -> np.ndarray:
-        return np.array(in_parallel(checksum_of, downloads))
+        in_parallel(Download.fetch, downloads)
+        return np.array([checksum(its.path) for its in downloads])
 
-    local = [path for file in files if not file.downloads for path in file.paths]
-    checksums = dict(zip(local, in_parallel(checksum, map(Path, local)), strict=True))
-    if downloads := [download for file in files for download in file.downloads]:
-        # A weak ETag may stay when the bytes change, and so may a time that counts whole seconds.
-        has_tags = all(its.found.tag and not str(its.found.tag).startswith("W/") for its in downloads)
-        versions = [(identity_of(its.remote), its.found.version) for its in downloads]
-        found = cache.array(["checksums", versions], scratch, compute) if has_tags else compute()
-        checksums.update(zip((str(its.path) for its in downloads), found.tolist(), strict=True))
-    content = [file.on_hub or [checksums[path] for path in file.paths] for file in files]
-    return fingerprint([[file.name for file in files], content])
+    # A weak ETag may stay when the bytes change, and so may a time that counts whole seconds.
+    has_tags = all(its.found.tag and not str(its.found.tag).startswith("W/") for its in downloads)
+    versions = [(identity_of(its.remote), its.found.version) for its in downloads]
+    checksums = cache.array(["checksums", versions], scratch, compute) if has_tags else compute()
+    return dict(zip((str(its.path) for its in downloads), checksums.tolist(), strict=True))
 
 
 def shared_job(recipe: Recipe, trust_remote_code: bool, tokenizer_folder: Path) -> Job:

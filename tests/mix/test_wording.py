@@ -88,4 +88,4 @@ def test_only_flags_that_a_recipe_has_become_keys(flags, keys):
 def test_quoted_text_and_the_names_of_fields_are_never_reworded():
     cause = """it has 'pass --strip tools', "use --add-tokens" and data/--keep (try --strip tools) or `--add-tokens`."""
     cause += " Its keys are a, --add-tokens, --split."
-    assert error_in_keys(PackerError(cause, "Pass `--add-tokens`."), ()).args == (cause, "Set `add_tokens: true`.")
+    assert error_in_keys(PackerError(cause, "Pass `--add-tokens`.")).args == (cause, "Set `add_tokens: true`.")
