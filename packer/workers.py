@@ -227,7 +227,7 @@ def _connected_to_ray(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def in_parallel(request: Callable[[Task], Any], items: Iterable[Task]) -> list:
+def in_parallel(request: Callable[[Task], Any], items: Iterable[Task], most: int = THREADS) -> list:
     """Wait for many requests at once, to a store or to the disk. No request starts after one has failed."""
     numbered = list(enumerate(items))
     waiting = iter(numbered)  # all threads draw from it, and it ends when the list is cleared
@@ -243,7 +243,7 @@ def in_parallel(request: Callable[[Task], Any], items: Iterable[Task]) -> list:
             errors.append(error)
 
     # Plain daemon threads, since Ctrl-C can leave a lock of an executor's taken.
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(THREADS, len(numbered)))]
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(THREADS, most, len(numbered)))]
     try:
         for thread in threads:
             thread.start()

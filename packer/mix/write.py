@@ -6,6 +6,7 @@ field could clash with, and other shares leave most files as they are. Those are
 """
 
 import json
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -116,7 +117,8 @@ def _write_samples(run: Run, part: str, copies: Iterator[Copy], schema: pa.Schem
         place = {"source": copy.source.name, "copy": copy.number, "phase": copy.phase, "made_from": key}
         return {"name": path.name} | {name: file[name] for name in ("checksum", "samples", "lines")} | place
 
-    return in_parallel(write, enumerate(copies))
+    # Each thread keeps about 15 MB of Arrow's for good.
+    return in_parallel(write, enumerate(copies), run.pool.count or os.cpu_count() or 1)
 
 
 def _samples_of(copy: Copy, weight: float, schema: pa.Schema) -> pa.RecordBatch:
