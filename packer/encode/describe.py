@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
-from packer.encode.hub import model_json
 from packer.encode.pretrained import load_with_transformers
 from packer.encode.reference import PROBES
 from packer.encode.templates import processor_templates
+from packer.hub import model_json
 from packer.model import Json, TokenizerFacts
 from packer.store.images import PROCESSOR_FILES, VISION, Vision
 from packer.store.tokenizer import ARCHITECTURE, FACTS, GENERATION_CONFIG, Architecture, write_pieces
@@ -38,6 +38,21 @@ class Additions(NamedTuple):
     eos: str | None
 
 
+class _Model(TypedDict, total=False):
+    type: str
+    vocab: Any
+    byte_fallback: bool
+
+
+class _Pipeline(TypedDict):
+    """What is read of tokenizer.json. The merges, which are not, would take four times as long as all this."""
+
+    normalizer: Any
+    pre_tokenizer: Any
+    added_tokens: Any
+    model: _Model
+
+
 def describe(name: str, trust_remote_code: bool, additions: Additions | None, folder: Path) -> None:
     tokenizer = load_with_transformers(name, trust_remote_code)
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -61,7 +76,8 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
 
     added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    ids = tokenizer.get_vocab()
+    model = pipeline.get("model", {})
+    ids = model["vocab"] if model.get("type") == "BPE" else tokenizer.get_vocab()  # which is three times slower
     write_pieces(folder, ids, added, lambda text: tokenizer.encode(text, add_special_tokens=False))
     templates = tokenizer.chat_template or {}
     opening = tokenizer.encode("a")[0]
@@ -83,7 +99,7 @@ def describe(name: str, trust_remote_code: bool, additions: Additions | None, fo
         context_length=_context_length(config, tokenizer.model_max_length),
         new_tokens=additions.tokens if additions else [],
         embedding_size=max(*ids.values(), *added) + 1,
-        is_sentencepiece=has_offsets and bool(pipeline["model"].get("byte_fallback")),
+        is_sentencepiece=model.get("byte_fallback", False),
         cuts_before=_cuts_before(pipeline.get("added_tokens", [])),
     )
     (folder / FACTS).write_text(json.dumps(asdict(facts)))
@@ -112,11 +128,11 @@ def _describe_vision(name: str, config: Json, folder: Path) -> None:
     (folder / VISION).write_text(json.dumps(Vision(token_id, patch_values, work)._asdict()))
 
 
-def _compacted(path: Path) -> Json:
+def _compacted(path: Path) -> Any:
     """Take out the indentation, which is over half of what every worker would have to read."""
     source = msgspec.json.format(path.read_bytes(), indent=-1)
     path.write_bytes(source)
-    return msgspec.json.decode(source)
+    return msgspec.json.decode(source, type=_Pipeline)
 
 
 def _add_to(tokenizer: Any, additions: Additions) -> None:

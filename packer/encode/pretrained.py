@@ -9,8 +9,8 @@ import re
 import sys
 from typing import Any
 
-from packer.encode.hub import model_json
 from packer.errors import PackerError
+from packer.hub import model_json
 
 # How transformers 4 fails on such a tokenizer: it lacks the class, and takes `extra_special_tokens` for a dict.
 SAVED_BY_TRANSFORMERS_5 = re.compile("class TokenizersBackend does not exist|'list' object has no attribute 'keys'")

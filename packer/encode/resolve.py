@@ -1,23 +1,14 @@
-"""A tokenizer's name to a tokenizer/ folder. It is cached by content, since transformers takes seconds to import."""
+"""A tokenizer's name to a tokenizer/ folder. It is cached by content, since transformers takes a second to import."""
 
 import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from packer.encode.describe import Additions, describe
-from packer.encode.hub import current_commit
 from packer.errors import PackerError
+from packer.hub import current_commit
 from packer.store.disk import cache_folder
-from packer.store.manifest import (
-    checksum,
-    code_fingerprint,
-    describe_files,
-    fingerprint,
-    read_manifest,
-    verify,
-    write_manifest,
-)
+from packer.store.manifest import checksum, code_fingerprint, describe_files, fingerprint, read_manifest, write_manifest
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot")
 LARGEST_FILE = 256 << 20
@@ -28,31 +19,20 @@ def resolve_tokenizer(name: str, trust_remote_code: bool, folder: Path, addition
     key = _content_key(name, additions)
     # Code can read anything, so no key covers what it does.
     cached = cache_folder() / "tokenizers" / key if key and not trust_remote_code else None
-    if cached and _is_whole(cached):
-        shutil.copytree(cached, folder)
-        return fingerprint(read_manifest(folder))
+    if cached:
+        with suppress(OSError, PackerError):  # the copy is what is checked, since another run may write to the cache
+            manifest = read_manifest(shutil.copytree(cached, folder))
+            if all(checksum(folder / file["name"]) == file["checksum"] for file in manifest["files"]):
+                return fingerprint(manifest)
+        shutil.rmtree(folder, ignore_errors=True)
 
     folder.mkdir()
     describe(name, trust_remote_code, additions, folder)
     manifest = write_manifest(folder, "tokenizer", {"made_from": key, "files": describe_files(folder)})
     if cached:
         with suppress(OSError):  # a cache that cannot be written costs only time
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
-                copy = shutil.copytree(folder, Path(scratch) / key)
-                if not _is_whole(cached):  # another run may be reading a whole one
-                    shutil.rmtree(cached, ignore_errors=True)
-                copy.rename(cached)
+            shutil.copytree(folder, cached, dirs_exist_ok=True)
     return fingerprint(manifest)
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        for file in read_manifest(folder)["files"]:
-            verify(folder, file)
-    except (PackerError, OSError):
-        return False
-    return True
 
 
 def _content_key(name: str, additions: Additions | None) -> str:

@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from packer.encode.hub import MODEL_NAME, current_commit, model_file, model_json
 from packer.errors import PackerError
+from packer.hub import HUB_NAME, current_commit, model_file, model_json
 
 CHOICES = (
     "Give `model`, `chatml`, `moss`, a Jinja file, a JSON file with a `chat_template`, or a model's name or folder."
 )
 JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
+FILE_SUFFIXES = (*JINJA_SUFFIXES, ".json", ".txt")
 # Such a file may quote a template, and all that stands around the quotation would be trained on.
 QUOTING_SUFFIXES = (".md", ".py", ".ipynb", ".yaml", ".yml", ".toml", ".html", ".jsonl")
 JINJA_TAG = re.compile(r"\{[{%]")
@@ -29,13 +30,10 @@ def builtin_template(name: str, bos: str) -> Templates:
 def named_templates(name: str) -> Templates:
     """Those of a file, a model's folder or a model on the hub."""
     path = Path(name)
-    if path.is_dir():
-        templates = _of_model(name)
-    elif _is_model_name(name):
-        current_commit("--chat-template", name)
-        templates = _of_model(name)
-    else:
-        templates = _of_file(path)
+    is_on_hub = "/" in name and HUB_NAME.fullmatch(name) and path.suffix not in FILE_SUFFIXES and not path.exists()
+    if is_on_hub:
+        current_commit("--chat-template", name)  # it says why a model cannot be had
+    templates = _of_model(name) if is_on_hub or path.is_dir() else _of_file(path)
     if not templates:
         raise _refusal(name, "holds no chat template")
     if "default" not in templates:
@@ -46,12 +44,6 @@ def named_templates(name: str) -> Templates:
 def processor_templates(model: str) -> Templates:
     """Models that also read images keep their template where AutoTokenizer does not look."""
     return _of_json(model_json(model, "chat_template.json")) or _of_json(model_json(model, "processor_config.json"))
-
-
-def _is_model_name(name: str) -> bool:
-    path = Path(name)
-    looks_like_a_file = path.suffix in (*JINJA_SUFFIXES, ".json", ".txt") or name.startswith(".")
-    return bool(MODEL_NAME.fullmatch(name)) and "/" in name and not looks_like_a_file and not path.exists()
 
 
 def _of_model(model: str) -> Templates:

@@ -25,6 +25,7 @@ GENERATION_CONFIG = "generation_config.json"
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {256 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_OF |= {byte: byte for byte in _PRINTABLE}  # a character that is missing makes `translate` slow
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 

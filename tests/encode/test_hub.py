@@ -58,11 +58,11 @@ def error_of(model, env, folder, flag="--tokenizer"):
 @pytest.mark.parametrize("flag", ["--tokenizer", "--chat-template"])
 def test_a_gated_model_asks_for_its_licence_and_a_login(flag, env, tmp_path):
     error = error_of("team/gated", env, tmp_path, flag)
-    assert f"{flag} team/gated: is a gated model." in error
+    assert f"{flag} team/gated: is gated." in error
     assert f"Accept its licence at {env['HF_ENDPOINT']}/team/gated, then run `hf auth login`" in error
 
 
-@pytest.mark.parametrize(("model", "words"), [("missing", "has no model of that name"), ("forbidden", "status 403")])
+@pytest.mark.parametrize(("model", "words"), [("missing", "neither on this disk nor on the hub"), ("forbidden", "403 Forbidden")])
 def test_other_refusals_are_not_taken_for_a_gate_or_the_network(model, words, env, tmp_path):
     error = error_of(f"team/{model}", env, tmp_path)
     assert words in error and "licence" not in error and "network" not in error
@@ -73,7 +73,7 @@ def test_no_network_is_told_from_a_missing_model(env, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         env["HF_ENDPOINT"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        assert "the hub cannot be reached" in error_of("team/open", env, tmp_path)
+        assert "Connection refused" in error_of("team/open", env, tmp_path)
 
 
 def test_a_template_is_taken_from_a_model_on_the_hub(env, tokenizer_named, tmp_path):
@@ -83,6 +83,6 @@ def test_a_template_is_taken_from_a_model_on_the_hub(env, tokenizer_named, tmp_p
 
 def test_a_new_commit_is_seen_without_importing_the_client_of_the_hub(env, monkeypatch):
     monkeypatch.setattr(Hub, "commit", "b" * 40)
-    program = "import sys; from packer.encode.hub import current_commit as commit\n"
+    program = "import sys; from packer.hub import current_commit as commit\n"
     program += "print(commit('--tokenizer', 'team/open'), 'huggingface_hub' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True).split() == ["b" * 40, "False"]
