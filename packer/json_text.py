@@ -45,33 +45,27 @@ def _parse_slowly(data: bytes) -> Any:
     try:
         # Files that were joined with `cat` have a BOM on inner lines.
         value = json.loads(data.removeprefix(codecs.BOM_UTF8).decode().removesuffix("\n"))
+        _require_depth(value)
+        json.dumps(value, ensure_ascii=False).encode()
     except UnicodeDecodeError as error:
         detail = f"byte {error.start + 1} (0x{data[error.start]:02x}) is not UTF-8."
         raise InvalidRecord("not_text", detail, "Save the file as UTF-8") from None
+    except UnicodeEncodeError as error:
+        place = error.object[max(error.start - 30, 0) : error.start + 1]
+        raise InvalidRecord("not_text", f"holds half of a character, such as a cut emoji, in {place!r}.") from None
     except json.JSONDecodeError as error:
         raise InvalidRecord("malformed", f"is not valid JSON ({cause_of(error)}: column {error.colno}).") from None
     except ValueError:
         raise InvalidRecord("too_large", "holds an integer with more digits than Python reads.") from None
     except RecursionError:
         raise InvalidRecord("too_large", TOO_DEEP) from None
-    _require_depth(value)
-    _require_characters(value, "")
     return value
 
 
 def cause_of(error: json.JSONDecodeError) -> str:
-    """Python says what it expected. For the usual slips, say what stands there instead."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
-    if error.msg.startswith(("Expecting", "Extra")):
-        if rest == "```":
-            return "a Markdown fence"
-        if rest.startswith(("//", "/*", "#")):
-            return "a comment, which JSON does not allow"
-        if rest.startswith("'"):
-            return "a single quote, where JSON has double quotes"
-        if rest.startswith(("]", "}")) and before.endswith(","):
-            return "a comma before a closing bracket"
-    return error.msg.removesuffix(" at")
+    """What Python expected, and what stands there instead."""
+    found = error.doc[error.pos : error.pos + 12]
+    return f"{error.msg.removesuffix(' at')} at {repr(found) if found else 'the end'}"
 
 
 def _require_depth(value: Any) -> None:
@@ -80,22 +74,3 @@ def _require_depth(value: Any) -> None:
         depth += 1
         if depth == MAX_DEPTH and any(isinstance(item, dict | list) for item in level):
             raise InvalidRecord("too_large", TOO_DEEP)
-
-
-def _require_characters(value: Any, path: str) -> None:
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            half = f"\\u{ord(value[error.start]):04x}"
-            raise InvalidRecord(
-                "not_text",
-                f"{path.lstrip('.') or 'the record'} holds half of a character ({half}), such as a cut emoji.",
-            ) from None
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            _require_characters(key, path)
-            _require_characters(item, f"{path}.{key}")
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            _require_characters(item, f"{path}[{index}]")

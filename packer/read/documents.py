@@ -9,12 +9,13 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from packer.errors import PackerError, record_at
 from packer.json_text import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, cause_of
 from packer.read.keys import ANSWER, MESSAGES, ROLE, ROLE_OF, plain_key
-from packer.read.pieces import Reading
+from packer.read.pieces import BLOCK_BYTES, Reading
 from packer.read.splits import SPLIT_WORDS
 
 SPACE = re.compile(r"[ \t\r\n]*")
@@ -30,14 +31,14 @@ def document_lines(head: bytes, blocks: Callable[[], Iterator[bytes]], name: str
     text = head.lstrip().decode("latin-1")
     line, line_end, _ = text.partition("\n")
     goes_on = line_end and line.startswith(("{", "[")) and line.rstrip().endswith(("{", "[", ",", ":"))
-    is_array = re.match(r'\[\s*([\[{"]|\]\s*\Z)', text) and not _Reader(blocks(), name).is_at_messages()
+    is_array = re.match(r'\[\s*([\[{"]|\]\s*\Z)', text) and not _is_message(_Reader(blocks(), name).first_item())
     return _records(_Reader(blocks(), name)) if goes_on or is_array else None
 
 
 def _records(reader: "_Reader") -> Iterator[bytes]:
     while first := reader.peek():
-        if first == "[" and not reader.is_at_messages():
-            yield from (reader.record() for _ in reader.items("]"))
+        if first == "[" and not _is_message(reader.first_item()):
+            yield from reader.records()
         else:
             yield reader.record()
 
@@ -45,9 +46,9 @@ def _records(reader: "_Reader") -> Iterator[bytes]:
 def _wrapped_records(reader: "_Reader", wanted: str) -> Iterator[bytes]:
     for key in reader.members():
         if key == wanted:
-            yield from (reader.record() for _ in reader.items("]"))
+            yield from reader.records()
         else:
-            reader.value()
+            reader.take()
 
 
 def _wrapper_key(reader: "_Reader", reading: Reading) -> str | None:
@@ -59,15 +60,15 @@ def _wrapper_key(reader: "_Reader", reading: Reading) -> str | None:
         for key in reader.members():
             if reader.peek() == "[" and _are_records(key, reader.first_item(), reading):
                 lists.append(key)
-                for _ in reader.items("]"):
-                    reader.record()
+                for _ in reader.records():
+                    pass
             elif reading.count_known([key]):
                 return None
             else:
                 others.append(key)
-                reader.value()
+                reader.take()
     except PackerError:
-        if reader.records > 1:
+        if reader.count > 1:
             raise
         return None  # it may be one broken line among sound ones
     if not lists or reader.peek():
@@ -103,7 +104,7 @@ class _Reader:
     def __init__(self, blocks: Iterator[bytes], name: str) -> None:
         self.blocks, self.name = blocks, name
         self.text, self.position = "", 0
-        self.lines_before = self.records = 0
+        self.lines_before = self.count = 0  # the count is of the records so far
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -127,7 +128,7 @@ class _Reader:
     def members(self) -> Iterator[str]:
         """Give each key of the object that starts here, and stop before its value."""
         for _ in self.items("}"):
-            key = str(self.value())
+            key = str(SCANNER.decode(self.take().decode(errors="replace")))
             if self.peek() != ":":
                 raise self._error("a colon is missing", self.position)
             self.position += 1
@@ -140,19 +141,19 @@ class _Reader:
             return self._scan(1)[0]
         return None
 
-    def is_at_messages(self) -> bool:
-        """Whether the array that starts here is one conversation, and not a list of records."""
-        return _is_message(self.first_item())
-
-    def value(self) -> Any:
-        value, self.position = self._scan(0)
-        return value
+    def take(self) -> bytes:
+        """The text of the value that starts here."""
+        end = self._scan(0)[1]
+        text, self.position = self.text[self.position : end], end
+        return text.encode("latin-1")
 
     def record(self) -> bytes:
-        end = self._scan(0)[1]
-        record, self.position = self.text[self.position : end], end
-        self.records += 1
-        return record.encode("latin-1").replace(b"\n", b" ") + b"\n"
+        line = self.take().replace(b"\n", b" ") + b"\n"
+        self.count += 1
+        return line
+
+    def records(self) -> Iterator[bytes]:
+        return (self.record() for _ in self.items("]"))
 
     def _scan(self, ahead: int) -> tuple[Any, int]:
         """The first value that starts at least so far ahead of the position, and its end."""
@@ -172,22 +173,16 @@ class _Reader:
                     raise self._error(f"is not valid JSON: {cause_of(error)}", error.pos) from None
 
     def _read_more(self) -> bool:
-        """At least double what is held, so that a long record is scanned in linear time."""
+        """Double what is held, so that a long record is scanned in linear time."""
         held = len(self.text) - self.position
-        parts, size = [], 0
-        for block in self.blocks:
-            parts.append(block.decode("latin-1"))
-            size += len(block)
-            if size > min(held, MAX_RECORD_BYTES - held):
-                break
-        if size:
+        if more := b"".join(islice(self.blocks, 1 + held // BLOCK_BYTES)):
             self.lines_before += self.text.count("\n", 0, self.position)
-            self.text, self.position = "".join([self.text[self.position :], *parts]), 0
-        return bool(size)
+            self.text, self.position = self.text[self.position :] + more.decode("latin-1"), 0
+        return bool(more)
 
     def _error(self, cause: str, position: int) -> PackerError:
         line = self.lines_before + self.text.count("\n", 0, position) + 1
         return PackerError(
-            f"{record_at(self.name, self.records + 1)}: {cause} (line {line:,} of the file).",
+            f"{record_at(self.name, self.count + 1)}: {cause} (line {line:,} of the file).",
             "Fix the file. --skip-invalid can skip broken JSON only in JSON Lines, where each line is a record.",
         )

@@ -3,14 +3,13 @@
 Listing them downloads nothing. The hub's own files are read, since `datasets` would change values to fit a table.
 """
 
-import json
 import os
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from packer.errors import PackerError
+from packer.hub import HUB_NAME, data_set_file, data_set_files
 from packer.store.remote import Found, Remote
 from packer.urls import is_url
 from packer.workers import in_parallel
@@ -31,7 +31,6 @@ SHEET_NAME = re.compile(rf"\.({_CSV}|{_WORKBOOK}){_END}", re.IGNORECASE)
 BUNDLE_NAME = re.compile(rf"\.({_WORKBOOK}|zip){_END}", re.IGNORECASE)  # it may hold splits and subsets
 BINARY_NAME = re.compile(rf"\.({_TABLE}|{_WORKBOOK}|{_COMPRESSED}|zip){_END}", re.IGNORECASE)
 DATA_NAME = re.compile(rf"\.({_JSON}|{_CSV}|{_TABLE}|{_WORKBOOK}|{_COMPRESSED}){_END}", re.IGNORECASE)
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/)")
 SCRATCH_FOLDER = re.compile(r"(^|/)_[^/]*/")  # such as Spark's _temporary/
 # The parts of a query that grant access to a file, as opposed to those that pick one.
@@ -64,8 +63,7 @@ class Download:
         if self.is_done:
             return
         self.remote.download(self.path)
-        if not self.is_same(self.remote.find()):
-            raise changed(str(self.remote))
+        self.require_version(self.remote.find())
         size = self.path.stat().st_size
         if self.found.size and size != self.found.size:
             raise PackerError(
@@ -77,8 +75,9 @@ class Download:
     def as_source(self, name: str) -> "Source":
         return Source(name, (str(self.path),), downloads=(self,))
 
-    def is_same(self, now: Found | None) -> bool:
-        return now is not None and now.version == self.found.version
+    def require_version(self, now: Found | None) -> None:
+        if now is None or now.version != self.found.version:
+            raise changed(str(self.remote))
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,11 +107,17 @@ class Source:
             downloads=tuple(download for file in files for download in file.downloads),
         )
 
+    @property
+    def folder(self) -> str | None:
+        """Where the user keeps it, if that is on this disk."""
+        is_local = self.paths and not (self.downloads or self.is_copy)
+        return str(Path(self.paths[0]).absolute().parent) if is_local else None
+
     def fetch(self) -> list[str]:
         """The local paths, once the files are there."""
         for download in self.downloads:
             download.fetch()
-        return [*self.paths, *(_from_hub(*place) for place in self.on_hub)]
+        return [*self.paths, *(data_set_file(*place) for place in self.on_hub)]
 
     def identity(self) -> object:
         """The same by every route to a file, links of both kinds among them."""
@@ -153,22 +158,19 @@ def unchanged(sources: list[Source]) -> Iterator[None]:
     """Fail if a file has changed since it was found. That also explains any fault that was met in it."""
     try:
         yield
-    except PackerError:
+    finally:
         for source in sources:
             source.require_unchanged()
-        raise
-    for source in sources:
-        source.require_unchanged()
     in_parallel(_require_still_the_same, [download for source in sources for download in source.downloads])
 
 
 def _require_still_the_same(download: Download) -> None:
     """The copy is known to be whole, so a link that has expired since then fails no run."""
-    now: Found | None = download.found
-    with suppress(PackerError):
+    try:
         now = download.remote.find()
-    if not download.is_same(now):
-        raise changed(str(download.remote))
+    except PackerError:
+        return
+    download.require_version(now)
 
 
 def changed(name: str) -> PackerError:
@@ -202,7 +204,7 @@ def file_or_listing(name: str, scratch: Path, warnings: list[str]) -> Source | t
     if Path(top).is_dir():
         return _local_listing(top, pattern or "**", warnings), pattern
     if HUB_NAME.fullmatch(name) and not DATA_NAME.search(name) and not Path(name).parent.exists():
-        commit, paths = _commit_and_files(name)
+        commit, paths = data_set_files(name)
         return {path: Source(f"{name}/{path}", on_hub=((name, commit, path),)) for path in paths}, ""
     raise PackerError(f"{name}: no such file or folder.", "Check the name.")
 
@@ -273,55 +275,3 @@ def _may_match(folder: str, pattern: str) -> bool:
         if wanted == "**" or not fnmatchcase(part, wanted):
             return wanted == "**"
     return True
-
-
-def _commit_and_files(name: str) -> tuple[str, list[str]]:
-    """The hub's cache may hold a part of a data set, so the whole list is noted for runs under HF_HUB_OFFLINE."""
-    from huggingface_hub import HfApi, constants, snapshot_download
-
-    note = Path(constants.HF_ASSETS_CACHE, "packer", f"{name}.json")
-    with _hub_errors(name):
-        if constants.HF_HUB_OFFLINE and note.exists():
-            return json.loads(note.read_bytes())
-        if constants.HF_HUB_OFFLINE:  # another tool may have downloaded it
-            folder = Path(snapshot_download(name, repo_type="dataset", local_files_only=True))
-            return folder.name, [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-        commit = HfApi().dataset_info(name, timeout=30).sha
-        entries = HfApi().list_repo_tree(name, repo_type="dataset", revision=commit, recursive=True)
-        files = [entry.path for entry in entries if hasattr(entry, "size")]  # a folder has none
-    with suppress(OSError):  # a shared cache may be read-only
-        note.parent.mkdir(parents=True, exist_ok=True)
-        (draft := note.with_suffix(f".{os.getpid()}")).write_text(json.dumps([commit, files]))
-        draft.replace(note)
-    return commit, files
-
-
-def _from_hub(name: str, commit: str, file: str) -> str:
-    """Into the hub's cache, unless it is there. Returns the path."""
-    from huggingface_hub import hf_hub_download
-
-    with _hub_errors(name):
-        return hf_hub_download(name, file, repo_type="dataset", revision=commit)
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
-    try:
-        yield
-    except GatedRepoError:
-        raise PackerError(
-            f"{name}: the data set is gated.", "Accept its licence on its page of the hub, and run `hf auth login`."
-        ) from None
-    except RepositoryNotFoundError:
-        raise PackerError(
-            f"{name}: is not a file, a folder or a data set on the hub.",
-            "Check the name. For a private data set, run `hf auth login`.",
-        ) from None
-    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP library it uses
-        cause = " ".join(str(error).split()).rstrip(".")
-        raise PackerError(
-            f"{name}: is not a file or folder, and cannot be fetched from the hub ({cause}).",
-            "Check the name and the connection, or download the data set and name its folder.",
-        ) from None

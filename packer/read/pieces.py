@@ -22,7 +22,7 @@ import msgspec
 import pyarrow as pa
 
 from packer.errors import InvalidRecord, PackerError
-from packer.json_text import MAX_RECORD_BYTES, too_large
+from packer.json_text import MAX_RECORD_BYTES, TOO_LARGE, too_large
 from packer.read.keys import ANSWER, CHOSEN, MESSAGES, PROMPT, REJECTED, SYSTEM, TOOLS, plain_key
 
 PIECE_BYTES = BLOCK_BYTES = 1 << 20
@@ -45,7 +45,6 @@ Item = TypeVar("Item")
 class Reading:
     """What the readers need to know of the run, and where they leave their warnings."""
 
-    skip_invalid: bool = True
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
     keep: Sequence[str] = ()
     warnings: list[str] = field(default_factory=list)
@@ -78,13 +77,22 @@ class Piece(NamedTuple):
     offset: int | None = None  # where the file holds these very bytes, if it does
 
 
-def record_of_row(source: str, line: int, row: Any) -> RawRecord:
+def record_of_row(source: str, line: int, value_of: Callable[[Any], dict], row: Any) -> RawRecord:
     """A row has no text of its own, so it is measured as compact JSON."""
-    if isinstance(row, InvalidRecord):
-        return RawRecord(source, line, 0, row)
-    text = msgspec.json.encode(row)
-    value = too_large() if len(text) > MAX_RECORD_BYTES else row
-    return RawRecord(source, line, len(text), value)
+    try:
+        value = value_of(row)
+        size = len(msgspec.json.encode(value))
+    except UnicodeError:
+        refusal = InvalidRecord("not_text", "the row holds bytes that are not text.", "Save the file as UTF-8")
+        return RawRecord(source, line, 0, refusal)
+    except InvalidRecord as refusal:
+        return RawRecord(source, line, 0, refusal.with_traceback(None))
+    return RawRecord(source, line, size, too_large() if size > MAX_RECORD_BYTES else value)
+
+
+def require_distinct(columns: list[str], place: str) -> None:
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise PackerError(f"{place}: has more than one column called `{twice[0]:.60}`.", "Give each its own name.")
 
 
 def gathered(items: Iterable[Item], size_of: Callable[[Item], int], size: int) -> Iterator[list[Item]]:
@@ -101,62 +109,51 @@ def gathered(items: Iterable[Item], size_of: Callable[[Item], int], size: int) -
         yield held
 
 
-@dataclass
-class Stream:
-    """Each method starts again from the beginning."""
+class TextFile(NamedTuple):
+    """It may be compressed. Each method starts again from the beginning."""
 
     name: str
     open: Callable[[], Any]
 
-    def blocks(self, start: int = 0) -> Iterator[bytes]:
-        with self._unpacked() as file:
-            file.read(start)
+    def blocks(self, encoding: str | None = None) -> Iterator[bytes]:
+        """As they are, or else from this encoding to UTF-8, with \\n for each line end."""
+        with self._opened(encoding, newline=None) as file:
             while block := file.read(BLOCK_BYTES):
-                yield block
+                yield block.encode(errors="surrogatepass") if encoding else block
+
+    def lines(self, encoding: str) -> Iterator[str]:
+        with self._opened(encoding, newline="") as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_RECORD_BYTES), ""), 1):
+                if len(line) == MAX_RECORD_BYTES:
+                    raise PackerError(f"{self.name}:{number}: {TOO_LARGE}", "Shorten or remove the row.")
+                yield line.removesuffix("\x1a")  # DOS marks the end of a file so
 
     @contextmanager
-    def text(self, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
-        """What is no character passes as a surrogate, to be reported with its line."""
-        errors = "surrogatepass" if re.match("utf-(16|32)", encoding) else "surrogateescape"
-        with self._unpacked() as file:
-            try:
-                yield io.TextIOWrapper(file, encoding, errors, newline)
-            except UnicodeError as error:
-                raise PackerError(f"{self.name}: is not valid {encoding} ({error}).", "Save it as UTF-8.") from None
-
-    def as_utf8(self, encoding: str) -> Iterator[bytes]:
-        with self.text(encoding) as text:
-            while block := text.read(BLOCK_BYTES):
-                yield block.encode(errors="surrogatepass")
-
-    def is_plain(self) -> bool:
-        """Whether `blocks` gives the bytes of a file on disk as they lie there."""
-        with self._unpacked() as file:
-            return isinstance(file, io.BufferedReader)
-
-    @contextmanager
-    def _unpacked(self) -> Iterator[Any]:
+    def _opened(self, encoding: str | None, newline: str | None) -> Iterator[Any]:
+        # What is no character passes as a surrogate, to be reported with its line.
+        errors = "surrogatepass" if re.match("utf-(16|32)", encoding or "") else "surrogateescape"
         try:
-            with self.open() as file:
-                start = file.peek(10)
-                unpack = next((unpack for magic, unpack in UNPACKERS.items() if re.match(magic, start)), None)
-                yield unpack(file) if unpack else file
-        except DAMAGED as error:
-            raise PackerError(
-                f"{self.name}: is cut short or damaged ({error}).", "Download or write it again."
-            ) from None
+            with self.open() as packed:
+                unpackers = [unpack for magic, unpack in UNPACKERS.items() if re.match(magic, packed.peek(10))]
+                file = unpackers[0](packed) if unpackers else packed
+                yield io.TextIOWrapper(file, encoding, errors, newline) if encoding else file
+        except (*DAMAGED, UnicodeError) as error:
+            way_out = "Download or write it again."
+            raise PackerError(f"{self.name}: is cut short or damaged ({error}).", way_out) from None
 
 
-def encoding_of(stream: Stream, reading: Reading, may_guess: bool) -> str:
+def encoding_of(file: TextFile, reading: Reading, may_guess: bool) -> str:
     """Unicode is always read as such, so that --encoding cannot spoil one file of a run for the sake of another."""
-    encoding = json.detect_encoding(next(stream.blocks(), b""))
+    encoding = json.detect_encoding(next(file.blocks(), b""))
     if encoding != "utf-8" or not (may_guess or reading.encoding):
         return encoding
-    sample = _lines_beyond_ascii(stream)
-    as_utf8 = sample.decode(errors="replace")
-    faults = as_utf8.count("\ufffd") - sample.count("\ufffd".encode())
+    # Lines of plain ASCII would only blur the guess.
+    lines = (line for block in file.blocks() for line in block.splitlines(keepends=True) if not line.isascii())
+    sample = b"".join(next(gathered(lines, len, SAMPLE_BYTES), []))
+    valid = sample.decode(errors="ignore")
+    faults = len(sample) - len(valid.encode())
     # Text in a code page is seldom valid UTF-8 by chance. If most of it is, the rest is damage to report by row.
-    if 2 * faults <= len(re.findall(r"[^\0-\x7f\ufffd]", as_utf8)):
+    if 2 * faults <= len(re.findall(r"[^\0-\x7f]", valid)):
         return encoding
     if reading.encoding:
         return codecs.lookup(reading.encoding).name
@@ -165,22 +162,10 @@ def encoding_of(stream: Stream, reading: Reading, may_guess: bool) -> str:
     # The new name of this option is not in chardet 6. It gives cp1252 for Latin-1, and the like.
     guess = chardet.detect(sample, should_rename_legacy=True)["encoding"]
     if guess is None or faults == 1:  # one byte is a letter in nearly every code page
-        raise PackerError(
-            f"{stream.name}: is not UTF-8, and packer cannot tell its encoding.",
-            "Name it, as with --encoding cp1252, or save the file as UTF-8.",
-        )
+        way_out = "Name it, as with --encoding cp1252, or save the file as UTF-8."
+        raise PackerError(f"{file.name}: is not UTF-8, and packer cannot tell its encoding.", way_out)
     example = sample.splitlines()[0].decode(guess, "replace")[:80]
     reading.warnings.append(
-        f"{stream.name}: is not UTF-8, and was read as {guess}, which gives {example!r}. --encoding names another."
+        f"{file.name}: is not UTF-8, and was read as {guess}, which gives {example!r}. --encoding names another."
     )
     return codecs.lookup(guess).name
-
-
-def _lines_beyond_ascii(stream: Stream) -> bytes:
-    """The first of them, wherever they stand. Plain lines would only blur the guess."""
-    sample = bytearray()
-    with stream.text("latin-1") as text:
-        while len(sample) < SAMPLE_BYTES and (line := text.readline(BLOCK_BYTES)):
-            if not line.isascii():
-                sample += line.encode("latin-1")
-    return bytes(sample)

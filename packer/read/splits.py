@@ -5,6 +5,7 @@ Their paths tell, unless the data set has a card: YAML at the top of its README.
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from packer.errors import PackerError, plural
@@ -58,6 +59,12 @@ def choose(
     raise PackerError(f"{name}: has no {wanted} {kind}, only {', '.join(names)}.", f"Pick one with --{kind}.")
 
 
+def left_out(files: list[str], kept: Iterable[str]) -> str:
+    """For a warning: "2 files (such as a.txt)". Empty if all are kept."""
+    others = sorted(set(files).difference(kept))
+    return f"{plural(len(others), 'file')} (such as {others[0]})" if others else ""
+
+
 def files_by_name(name: str, files: list[str], part: Part, warnings: list[str]) -> list[str]:
     """With no card, a subset is a subfolder. A file whose path names no split counts as training data."""
     if part.subset is not None and files:
@@ -68,30 +75,32 @@ def files_by_name(name: str, files: list[str], part: Part, warnings: list[str]) 
     named = {file: split_named_in(file) for file in files}
     splits = {file: split or "train" for file, split in named.items()}
     split = choose(name, "split", splits.values(), part.split, [])
-    unnamed = [file for file in files if not named[file]]
-    if unnamed and split == "train" and "train" in named.values():
+    chosen = [file for file in files if splits[file] == split]
+    unnamed = [file for file in chosen if not named[file]]
+    if unnamed and "train" in named.values():
         if part.split is not None:
-            warnings.append(f"{name}: packer skipped {plural(len(unnamed), 'file')} of no split, such as {unnamed[0]}.")
-            return [file for file in files if named[file] == "train"]
-        if len(set(splits.values())) > 1:  # all.jsonl beside train.jsonl and test.jsonl holds the test records
+            kept = [file for file in chosen if named[file]]
+            warnings.append(f"{name}: packer skipped {left_out(chosen, kept)} of no split.")
+            return kept
+        if chosen != files:  # all.jsonl beside train.jsonl and test.jsonl holds the test records
             raise PackerError(
                 f"{name}: has splits, and {unnamed[0]} is in none of them, so it may hold records of any.",
                 "Pass --split train to leave it out, or name what you want to read.",
             )
-    if part.split is None and (others := [file for file in files if splits[file] != split]):
-        names = ", ".join(dict.fromkeys(splits[file] for file in others))
+    if part.split is None and chosen != files:
+        others = ", ".join(other for other in dict.fromkeys(splits.values()) if other != split)
         warnings.append(
-            f"{name}: only the train split was read, not {names} ({len(others):,} left out, such as {others[0]}). To "
-            "read another, name only this input and pass --split."
+            f"{name}: only the train split was read, not {others}, which leaves out {left_out(files, chosen)}. "
+            "To read another, name only this input and pass --split."
         )
-    return [file for file in files if splits[file] == split]
+    return chosen
 
 
-def configs_of(card: Source) -> list[dict]:
-    """One for each subset. Empty if the card declares none."""
-    text = Path(card.fetch()[0]).read_bytes().decode("utf-8-sig", "replace")
+def configs_of(card: Source | None) -> list[dict]:
+    """One for each subset. Empty if no card declares any."""
+    text = Path(card.fetch()[0]).read_bytes().decode("utf-8-sig", "replace") if card else ""
     header = re.match(r"\s*---\s*\n(.*?\n)---", text, re.DOTALL)
-    if not header or not re.search(r"^configs:", header[1], re.MULTILINE):
+    if not card or not header or not re.search(r"^configs:", header[1], re.MULTILINE):
         return []
     import yaml
 
@@ -108,11 +117,8 @@ def files_by_card(name: str, files: list[str], configs: list[dict], part: Part, 
     files = [file for file in files if DATA_NAME.search(file) or BUNDLE_NAME.search(file)]
     patterns = {pattern for config in configs for split in config["patterns"].values() for pattern in split}
     matches = {pattern: list(filter(glob_expression(pattern).fullmatch, files)) for pattern in patterns}
-    if unlisted := sorted(set(files).difference(*matches.values())):
-        warnings.append(
-            f"{name}: packer skipped {plural(len(unlisted), 'file')} that README.md does not list, such as "
-            f"{unlisted[0]}."
-        )
+    if some := left_out(files, chain(*matches.values())):
+        warnings.append(f"{name}: packer skipped {some} that README.md does not list.")
     subsets = {str(config.get("config_name", "default")): config for config in configs}
     marked = (subset for subset, config in subsets.items() if str(config.get("default")).lower() == "true")
     config = subsets[choose(name, "subset", subsets, part.subset, warnings, next(marked, "default"))]

@@ -1,10 +1,10 @@
 """Parquet and Arrow. The driver passes Arrow's buffers on, and a worker makes Python values of them."""
 
 import json
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from packer.errors import InvalidRecord, PackerError
 from packer.json_text import parse_embedded
-from packer.read.pieces import PIECE_BYTES, Piece, RawRecord, Reading, gathered, record_of_row
+from packer.read.pieces import PIECE_BYTES, Piece, RawRecord, Reading, gathered, record_of_row, require_distinct
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 TABLE_MAGIC = (PARQUET, ARROW_FILE, ARROW_STREAM)
@@ -29,16 +29,18 @@ def table_pieces(paths: list[str], name: str, reading: Reading) -> Iterator[Piec
     """The rows are numbered on through all the files."""
     row, parse = 1, partial(_parse_table, reading.keep)
     try:
-        for path in paths:
-            for batches in gathered(_cut(_batches(path)), attrgetter("nbytes"), PIECE_BYTES):
-                if row == 1:
-                    _check_schema(batches[0].schema, name, reading)
-                sink = pa.BufferOutputStream()
-                with pa.ipc.new_stream(sink, batches[0].schema) as writer:
-                    writer.write_table(pa.Table.from_batches(batches))
-                rows = sum(map(len, batches))
-                yield Piece(name, row, row + rows - 1, sink.getvalue().to_pybytes(), parse)
-                row += rows
+        for batches in gathered(_cut(chain.from_iterable(map(_batches, paths))), attrgetter("nbytes"), PIECE_BYTES):
+            table, sink = pa.Table.from_batches(batches), pa.BufferOutputStream()
+            require_distinct(table.schema.names, name)
+            if kept := [one.name for one in table.schema if one.name in reading.keep and _holds_bytes(one.type)]:
+                raise PackerError(
+                    f"{name}: `{kept[0]}`, which --keep names, holds bytes, which packer does not keep.",
+                    "Store them as hex or Base64 text, or leave the column out of --keep.",
+                )
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+            yield Piece(name, row, row + len(table) - 1, sink.getvalue().to_pybytes(), parse)
+            row += len(table)
     except (pa.ArrowException, OSError, ValueError) as error:
         detail = f"{name}: is not readable Parquet or Arrow ({str(error).strip().rstrip('.')})."
         raise PackerError(detail, "Download or write it again.") from None
@@ -70,32 +72,21 @@ def _cut(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
-def _check_schema(schema: pa.Schema, name: str, reading: Reading) -> None:
-    for column in schema:
-        if schema.names.count(column.name) > 1:
-            raise PackerError(f"{name}: has more than one column called `{column.name}`.", "Rename one of them.")
-        if column.name in reading.keep and _holds_bytes(column.type):
-            raise PackerError(
-                f"{name}: `{column.name}`, which --keep names, holds bytes, which packer does not keep.",
-                "Store them as hex or Base64 text, or leave the column out of --keep.",
-            )
-
-
 def _parse_table(keep: Sequence[str], piece: Piece) -> Iterator[RawRecord]:
     reader = pa.ipc.open_stream(piece.data)
     classes: Classes = {}
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # `datasets` did not write the table
-        classes = _classes(json.loads(reader.schema.metadata[b"huggingface"])["info"]["features"], "")
+        classes = dict(_classes(json.loads(reader.schema.metadata[b"huggingface"])["info"]["features"], ""))
     converters = _converters(reader.schema, "", classes)
     converters |= {one.name: _short_float for one in reader.schema if one.type == pa.float32() and one.name not in keep}
-    rows = (row for batch in reader for row in _rows(batch))
-    for line, row in enumerate(rows, piece.first):
-        try:
-            value = _converted(row, converters) if isinstance(row, dict) else row
-        except InvalidRecord as refusal:
-            yield record_of_row(piece.source, line, refusal.with_traceback(None))
-        else:
-            yield record_of_row(piece.source, line, value)
+
+    def value_of(row: dict | InvalidRecord) -> dict:
+        if isinstance(row, InvalidRecord):
+            raise row
+        return _converted(row, converters)
+
+    rows = enumerate(chain.from_iterable(map(_rows, reader)), piece.first)
+    return (record_of_row(piece.source, line, value_of, row) for line, row in rows)
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict | InvalidRecord]:
@@ -104,21 +95,20 @@ def _rows(batch: pa.RecordBatch) -> list[dict | InvalidRecord]:
     except (pa.ArrowException, ValueError, OverflowError) as error:
         if len(batch) > 1:
             return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
-        if isinstance(error, UnicodeError):
-            return [InvalidRecord("not_text", "the row holds text that is not UTF-8.")]
-        return [InvalidRecord("malformed", f"the row holds a value that cannot be read ({error}).")]
+        reason = "not_text" if isinstance(error, UnicodeError) else "malformed"
+        return [InvalidRecord(reason, f"the row holds a value that cannot be read ({error}).")]
 
 
-def _classes(feature: Any, path: str) -> Classes:
+def _classes(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
     """`datasets` stores a ClassLabel as a number, and its names in the schema."""
     match feature:
         case {"_type": "ClassLabel", "names": names}:
-            return {path[1:]: names}
+            yield path[1:], names
         case {"_type": str(), "feature": item} | [item]:  # a list, also as older versions write it
-            return _classes(item, path)
+            yield from _classes(item, path)
         case dict():
-            return dict(ChainMap(*(_classes(item, f"{path}.{key}") for key, item in feature.items())))
-    return {}
+            for key, item in feature.items():
+                yield from _classes(item, f"{path}.{key}")
 
 
 def _converters(fields: Iterable[pa.Field], prefix: str, classes: Classes) -> dict[str, Convert]:
@@ -146,8 +136,9 @@ def _converter(kind: pa.DataType, path: str, classes: Classes) -> Convert | None
         return lambda value: _converted(
             {key: item for key, item in value.items() if item is not None or key == may_be_null}, converters
         )
-    if types.is_map(kind):
-        return partial(_from_map, path, _converter(kind.item_type, path, classes))
+    if types.is_map(kind):  # it holds only its own keys, so its nulls are real
+        inner = _converter(kind.item_type, path, classes)
+        return lambda pairs: {str(key): inner(item) if inner and item is not None else item for key, item in pairs}
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         return _converter(kind.value_type, path, classes)
     if hasattr(kind, "value_type"):  # a list of any sort
@@ -168,14 +159,6 @@ def _converter(kind: pa.DataType, path: str, classes: Classes) -> Convert | None
         return float
     is_image = "image" in path.lower() and not _is_in_call(path)
     return partial(_instead_of_bytes, path) if _holds_bytes(kind) and not is_image else None
-
-
-def _from_map(path: str, convert: Convert | None, pairs: list[tuple]) -> dict:
-    """A map holds only its own keys, so its nulls are real."""
-    value = {str(key): convert(item) if convert and item is not None else item for key, item in pairs}
-    if len(value) < len(pairs):
-        raise InvalidRecord("malformed", f"{path} holds a map with the same key twice.")
-    return value
 
 
 def _class_name(names: list[str], number: int) -> str | int | None:
@@ -204,7 +187,5 @@ def _instead_of_bytes(path: str, data: bytes) -> dict:
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    checks = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view)
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return any(check(kind) for check in checks) or any(map(_holds_bytes, inner))
+    inner = [kind.field(index).type for index in range(kind.num_fields)]
+    return any(map(_holds_bytes, inner)) if inner else "binary" in str(kind)  # of any width, or in a dictionary

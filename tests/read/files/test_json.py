@@ -102,7 +102,8 @@ def test_standard_input(tmp_path):
 def test_an_invalid_record_stops_the_run_or_is_listed(tmp_path):
     (tmp_path / "data.jsonl").write_text(LINES + "\n{broken\n" + LINES)
     assert cli("tokenize", "data.jsonl", status=1, cwd=tmp_path).stderr.endswith(
-        "error: data.jsonl:5: is not valid JSON (Expecting property name enclosed in double quotes: column 2).\n"
+        "error: data.jsonl:5: is not valid JSON (Expecting property name enclosed in double quotes at 'broken': "
+        "column 2).\n"
         "       Fix or remove the record, or pass --skip-invalid to list it in packed/rejected.jsonl and go on.\n"
     )
     summary = packer.tokenize(tmp_path / "data.jsonl", out=tmp_path / "packed", skip_invalid=True)
@@ -139,13 +140,14 @@ def test_blank_lines_count_as_lines_wherever_the_blocks_end(tmp_path_factory, li
     assert found == [(number, json.loads(line)) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-@given(st.lists(st.sampled_from(["{}", " " * 150 + "{}"])), st.integers(9, 40))
+@given(st.lists(st.sampled_from(["{}", json.dumps({"a": "x" * 150})])), st.integers(9, 40))
 def test_the_lines_around_those_that_are_too_large_keep_their_numbers(tmp_path_factory, lines, block):
     lines = ["{}", *lines]
     path = written(tmp_path_factory.getbasetemp() / "large.jsonl", "\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "BLOCK_BYTES", block)
-        patch.setattr("packer.read.chunks.MAX_RECORD_BYTES", 50)
+        patch.setattr("packer.read.chunks.MAX_RECORD_BYTES", 90)
+        patch.setattr("packer.json_text.MAX_RECORD_BYTES", 90)
         found = [(record.line, getattr(record.value, "reason", record.value)) for record in read_records(path)[0]]
     assert found == [(number, {} if line == "{}" else "too_large") for number, line in enumerate(lines, 1)]
 
@@ -269,9 +271,15 @@ def test_broken_json_is_not_taken_for_csv(name, start, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "words"),
-    [("```json", "Markdown fence"), ("// note", "a comment"), ("{'a': 1}", "single quote"), ('{"a": 1,}', "comma")],
+    [
+        ("```json", "at '```json'"),
+        ("// note", "at '// note'"),
+        ("{'a': 1}", "double quotes at \"'a': 1}\""),
+        ('{"a": 1', "at the end"),
+        (r'{"a": "cut \ud83d"}', r"half of a character.*cut \\ud83d"),
+    ],
 )
-def test_a_usual_slip_is_named(line, words):
+def test_the_text_at_a_fault_is_shown(line, words):
     with pytest.raises(InvalidRecord, match=words):
         parse_json(line.encode())
 

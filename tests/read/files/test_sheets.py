@@ -173,9 +173,9 @@ def test_a_ragged_row_is_invalid(row, words, tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('a,b\nx,y\nx,"open\nx,y\n', r"csv:3: the row opens a quote that is never closed"),
+        ('a,b\nx,y\nx,"open\nx,y\n', r"csv:3: the row has a broken quote \(unexpected end"),
         ('a,b\nx,"open\nx,y\nx,"y"\n', r"csv:2: .* on line 4"),
-        ('a,b\nx,"Say \\"hi\\""\n', r"csv:2: .* goes on after its closing quote"),
+        ('a,b\nx,"Say \\"hi\\""\n', r"csv:2: the row has a broken quote"),
         ("\na,b,a\n1,2,3\n", r"csv:2: .* more than one column called `a`"),
     ],
 )

@@ -164,7 +164,7 @@ def test_a_file_beside_the_splits_is_not_taken_for_training_data(tmp_path):
     with pytest.raises(PackerError, match=r"all\.jsonl is in none of them.*\nPass --split train"):
         read(folder_of(tmp_path, ["test.jsonl"]))
     files, warnings = files_read(tmp_path, split="train")
-    assert files == ["train.jsonl"] and "skipped 1 file of no split" in warnings
+    assert files == ["train.jsonl"] and "skipped 1 file (such as all.jsonl) of no split" in warnings
 
 
 def test_unfinished_parts_and_copies_in_another_format_are_not_read(tmp_path, hub):
@@ -219,7 +219,7 @@ def test_a_card_declares_the_subsets_and_splits(tmp_path):
     for named in (root, tmp_path):
         files, warnings = files_read(named)
         assert files == CARD_FILES[:2] and "not 2024" in warnings and "not holdout" in warnings
-        assert "does not list, such as added.jsonl" in warnings
+        assert "(such as added.jsonl) that README.md does not list" in warnings
     assert files_read(root, subset="main", split="holdout")[0] == ["main/c.jsonl"]
     assert files_read(root, subset="2024")[0] == ["old/train.jsonl"]
     written(root / "README.md", CARD.replace("default: true", ""))
@@ -343,7 +343,7 @@ def test_a_card_on_the_hub_is_followed(hub):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("team/other", "not a file, a folder or a data set"), ("team/gated", "licence")]
+    ("name", "words"), [("team/other", "neither on this disk nor on the hub"), ("team/gated", "licence")]
 )
 def test_a_data_set_out_of_reach_says_why(name, words, hub):
     with pytest.raises(PackerError, match=words):
