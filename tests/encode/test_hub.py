@@ -62,7 +62,9 @@ def test_a_gated_model_asks_for_its_licence_and_a_login(flag, env, tmp_path):
     assert f"Accept its licence at {env['HF_ENDPOINT']}/team/gated, then run `hf auth login`" in error
 
 
-@pytest.mark.parametrize(("model", "words"), [("missing", "neither on this disk nor on the hub"), ("forbidden", "403 Forbidden")])
+@pytest.mark.parametrize(
+    ("model", "words"), [("missing", "neither on this disk nor on the hub"), ("forbidden", "403 Forbidden")]
+)
 def test_other_refusals_are_not_taken_for_a_gate_or_the_network(model, words, env, tmp_path):
     error = error_of(f"team/{model}", env, tmp_path)
     assert words in error and "licence" not in error and "network" not in error
