@@ -149,7 +149,8 @@ def encoding_of(file: TextFile, reading: Reading, may_guess: bool) -> str:
         return encoding
     # Lines of plain ASCII would only blur the guess.
     lines = (line for block in file.blocks() for line in block.splitlines(keepends=True) if not line.isascii())
-    sample = b"".join(next(gathered(lines, len, SAMPLE_BYTES), []))
+    first_lines: list[bytes] = next(gathered(lines, len, SAMPLE_BYTES), [])
+    sample = b"".join(first_lines)
     valid = sample.decode(errors="ignore")
     faults = len(sample) - len(valid.encode())
     # Text in a code page is seldom valid UTF-8 by chance. If most of it is, the rest is damage to report by row.

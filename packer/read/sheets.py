@@ -124,9 +124,9 @@ def csv_pieces(file: TextFile, reading: Reading) -> Iterator[Piece]:
 def dialect_and_header(head: bytes, reading: Reading) -> tuple[dict[str, Any], list[str]]:
     """The separator is the one that gives a header of known names, or else rows as wide as their header."""
     lines = [line.decode(errors="replace") for line in head.splitlines(keepends=True)]
-    first = lines[0] if lines else ""
-    declared = DECLARED.fullmatch(first)
-    rare = [separator for separator in RARE_SEPARATORS if reading.count_known(first.split(separator)) > 1]
+    declared = DECLARED.fullmatch(lines[0]) if lines else None
+    first_lines = lines[:5]  # a title may stand above the header
+    rare = [mark for mark in RARE_SEPARATORS if any(reading.count_known(line.split(mark)) > 1 for line in first_lines)]
     choices = []
     for separator in declared[1] if declared else [*SEPARATORS, *rare]:
         top: list[Row] = []

@@ -111,11 +111,22 @@ def test_a_row_of_known_names_is_never_taken_for_the_header_of_other_rows(index,
             as_records([['"Hi" he said', '"Bye"'], ['"open', '5" wide']], "ab"),
         ),
         ("Question Text,Answer Text\nA b,c d e\n", [{"Question Text": "A b", "Answer Text": "c d e"}]),
+        ("Quiz\nquestion^answer\nHi, you^Hello\n", as_records([["Hi, you", "Hello"]])),
         (",a,b\n0,x,y\n", [{"column 1": "0", "a": "x", "b": "y"}]),
         ("a,b\nx,y\n\ufeffa,b\nz,w\n", as_records(["xy", "zw"], "ab")),
         (f"a,b\nx,{'y' * 3_000_000}\n", [{"a": "x", "b": "y" * 3_000_000}]),
     ],
-    ids=["one column", "one quoted column", "spaces", "no quoting", "long names", "index", "joined files", "long cell"],
+    ids=[
+        "one column",
+        "one quoted column",
+        "spaces",
+        "no quoting",
+        "long names",
+        "rare",
+        "index",
+        "joined files",
+        "long cell",
+    ],
 )
 def test_odd_but_clear_files_are_read(text, expected, tmp_path):
     assert read(written(tmp_path / "a.csv", text))[0] == expected
