@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -36,21 +36,6 @@ class Additions(NamedTuple):
 
     tokens: list[str]
     eos: str | None
-
-
-class _Model(TypedDict, total=False):
-    type: str
-    vocab: Any
-    byte_fallback: bool
-
-
-class _Pipeline(TypedDict):
-    """What is read of tokenizer.json. The merges, which are not, would take four times as long as all this."""
-
-    normalizer: Any
-    pre_tokenizer: Any
-    added_tokens: Any
-    model: _Model
 
 
 def describe(name: str, trust_remote_code: bool, additions: Additions | None, folder: Path) -> None:
@@ -128,11 +113,18 @@ def _describe_vision(name: str, config: Json, folder: Path) -> None:
     (folder / VISION).write_text(json.dumps(Vision(token_id, patch_values, work)._asdict()))
 
 
-def _compacted(path: Path) -> Any:
+def _compacted(path: Path) -> Json:
     """Take out the indentation, which is over half of what every worker would have to read."""
     source = msgspec.json.format(path.read_bytes(), indent=-1)
     path.write_bytes(source)
-    return msgspec.json.decode(source, type=_Pipeline)
+    return _without_merges(source)
+
+
+def _without_merges(source: bytes | msgspec.Raw) -> Json:
+    """They would take four times as long to parse as all the rest."""
+    parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
+    parts.pop("merges", None)
+    return {key: _without_merges(part) if key == "model" else msgspec.json.decode(part) for key, part in parts.items()}
 
 
 def _add_to(tokenizer: Any, additions: Additions) -> None:
