@@ -33,14 +33,14 @@ NO_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # am
 KEYS_OF_A_SYSTEM_PART = {"type", "text", "cache_control", "cachePoint"}
 # The keys that are read beside the messages or the prompt.
 COMPANIONS = frozenset((*SYSTEM, *TOOLS, VARIABLES, "documents"))
+WARNING_SIGNS = frozenset((*PREFERENCE, *LABEL))
 
 Layout = Callable[[Fields, Transcript], Content | list[Pretokenized] | None]
 
 
 def _read_to_imitate(record: Fields, transcript: Transcript) -> Content | list[Pretokenized]:
-    if record.find(*LABEL):
+    if not WARNING_SIGNS.isdisjoint(record.keys):
         _refuse_if_to_avoid(record, transcript.options)
-    if record.find(*PREFERENCE) and not has_ids(record):
         _refuse_if_preference(record, transcript.options)
     for layout in LAYOUTS:
         if (content := layout(record, transcript)) is not None:
@@ -71,7 +71,7 @@ def parse_any(value: Any, options: ReadOptions, findings: set[str], read: Callab
 
 def add_tools(record: Fields, transcript: Transcript) -> None:
     """Before the messages, which may bring more."""
-    if record.find(*TOOLS):
+    if not COMPANIONS.isdisjoint(record.keys):
         transcript.tools = read_tools(record, wraps_bare=not record.find("messages")) or transcript.tools
 
 
@@ -161,7 +161,7 @@ def _prompt_and_answer(record: Fields, transcript: Transcript) -> bool:
 
 def _xlam(record: Fields, transcript: Transcript) -> bool:
     """A query, and calls under `answers`. Sets of questions use that key for texts."""
-    if not isinstance(answers := structure(record.peek("answers")), list):
+    if "answers" not in record.keys or not isinstance(answers := structure(record.peek("answers")), list):
         return False
     are_calls = all(isinstance(call, dict) and ("name" in call or "function" in call) for call in answers)
     if not (are_calls and record.find(*PROMPT) and (answers or record.find("tools"))):
@@ -184,7 +184,8 @@ def _responses_request(record: Fields, transcript: Transcript) -> bool:
 
 def add_prompt(record: Fields, transcript: Transcript) -> str | None:
     """Returns its key if the prompt is one question, and None if it is a list of messages."""
-    add_messages(record.items("history"), record.path("history"), record, transcript)
+    if record.find("history"):
+        add_messages(record.items("history"), record.path("history"), record, transcript)
     prompt, path = record.get(*PROMPT), record.path(*PROMPT)
     messages = prompt if isinstance(prompt, list) else as_message_list(prompt)
     is_finished = messages and _is_json_text(prompt) and "assistant" in messages[-1].values()
@@ -289,7 +290,7 @@ def _add_documents(owner: Fields, transcript: Transcript) -> None:
 def _refuse_if_preference(record: Fields, options: ReadOptions) -> None:
     named = options.columns.keys()
     names_the_answer = named & {"messages", "completion", "text"} and not named & {"chosen", "rejected"}
-    if not (names_the_answer or isinstance(record.peek(*PREFERENCE), bool)):
+    if not (names_the_answer or has_ids(record) or isinstance(record.peek(*PREFERENCE), bool | None)):
         detail = f"the record is a preference pair (it has `{record.find(*PREFERENCE)}`), and --task is sft."
         raise InvalidRecord("not_to_imitate", detail, "Pass --task dpo, or rewrite it with the preferred answer alone")
 

@@ -90,7 +90,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _role(entry: Fields, spelling: str | None) -> str:
-    kind = entry.peek("type")
+    kind = entry.peek("type") if "type" in entry.keys else None
     if kind == "message":
         entry.get("type")
     elif spelling is None and isinstance(kind, str):
@@ -136,19 +136,23 @@ def _add_message(entry: Fields, role: str, transcript: Transcript) -> None:
 
 
 def _with_content(message: Message, role: str, entry: Fields, transcript: Transcript) -> list[Message]:
-    if (key := entry.find(*CONTENT, "refusal")) is None and role != CALL:
+    content = entry.get(*CONTENT, "refusal")
+    if isinstance(content, str) and role != CALL:
+        message.texts = [Fragment(content)]
         return [message]
-    content, path = entry.get(*CONTENT, "refusal"), entry.prefix + (key or "content")
+    key = entry.find(*CONTENT, "refusal") or "content"
+    path = entry.prefix + key
     if role == CALL:
         message.texts, message.is_lone_call = [Fragment("")], True
         add_calls_in_text(message, content, path, entry, transcript)
-    elif isinstance(content, (str, int, float)):  # `datasets` reads the text "42" as JSON
-        written = result_text(content) if role == "tool" else as_text(content, transcript.findings)
-        message.texts = [Fragment(written)]
-    elif key == entry.find("parts"):  # Gemini takes one part with no list around it
+    elif content is None:
+        pass
+    elif key == entry.keys.get("parts") and isinstance(content, dict | list):  # Gemini takes one part with no list
         return split_parts(message, content if isinstance(content, list) else [content], path, entry, transcript)
     elif role == "tool" and not are_parts(content):
         message.texts = [Fragment(result_text(content))]
+    elif isinstance(content, int | float):  # `datasets` reads the text "42" as JSON
+        message.texts = [Fragment(as_text(content, transcript.findings))]
     elif isinstance(content, list):
         return split_parts(message, content, path, entry, transcript)
     else:

@@ -122,7 +122,7 @@ def _edges(record: Fields, ids: np.ndarray) -> list[int] | None:
 
 
 def _has_one_a_token(record: Fields, name: str, ids: np.ndarray) -> bool:
-    value = structure(record.peek(name))
+    value = structure(record.peek(name)) if name in record.keys else None
     return isinstance(value, list) and len(value) == len(ids) and not _is_nested(value)
 
 

@@ -121,9 +121,10 @@ def _messages(entries: Any) -> tuple[list[Json], set[int]]:
     muted = set()
     waiting: list[Json] = []  # the calls that no result has answered yet, the next one last
     for entry in entries:
-        if "from" in entry:
+        if (role := entry.get("role")) is None:
             entry = _from_sharegpt(entry, messages)
-        role, content = entry["role"], entry.get("content")
+            role = entry["role"]
+        content = entry.get("content")
         if len(entry) == 2 and type(content) is str and role in ("user", "assistant", "system"):  # needs no change
             if role == "assistant" and is_empty(content):
                 raise Unusual
