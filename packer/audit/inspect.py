@@ -221,17 +221,13 @@ def _places_in_step(shards: ShardsFolder, rank: int, step: int) -> Iterator[tupl
             f"Give a rank from 0 to {shards.dp - 1} and a step from {shards.first_step} to {shards.end_step - 1}.",
         )
     common = {"rank": rank, "step": step, "epoch": bisect_right(shards.epoch_starts, step) - 1}
-    first_row = 0
-    for batch in shards.batches(rank):
-        for index in np.flatnonzero(view(batch.column("step")) == step).tolist():
-            row = batch.slice(index, 1)
-            lengths = flat(row.column("seq_lengths"))
-            offsets, paddings = offsets_of(lengths).tolist(), (lengths - shards.true_lengths(row)).tolist()
-            shared = shards.shared_lengths(row).tolist()
-            for at, number in enumerate(flat(row.column("sample_ids")).tolist()):
-                place = {"row": first_row + index, "offset": offsets[at], "padding": paddings[at], "shared": shared[at]}
-                yield number, common | place
-        first_row += batch.num_rows
+    shard, nth = shards.shard(rank), step - shards.first_step
+    for index in range(*offsets_of(shard.rows_by_step)[nth : nth + 2]):
+        row = shard.row(index)
+        lengths, shared = flat(row.column("seq_lengths")), shards.shared_lengths(row).tolist()
+        offsets, paddings = offsets_of(lengths).tolist(), (lengths - shards.true_lengths(row)).tolist()
+        for at, number in enumerate(flat(row.column("sample_ids")).tolist()):
+            yield number, common | {"row": index, "offset": offsets[at], "padding": paddings[at], "shared": shared[at]}
 
 
 def _preview(settings: Settings, query: Query) -> Json:

@@ -35,6 +35,7 @@ ROLES_AS_READ = (Role.markup, Role.system, Role.user, Role.image, *ANSWER_ROLES,
 MOST_ENDINGS = 5
 REJECTED_EXAMPLES = 10  # of each reason
 LONGEST_DETAIL = 500
+SAMPLE_BINS = 16
 RECORD_BINS = 24
 # The histogram of records ends here, so that a few huge ones do not squeeze all others into one bar.
 LAST_PERCENTILE = 99.5
@@ -175,7 +176,7 @@ class Survey:
             "weighted": tokens.is_weighted,
             "weight": float(samples.weights.sum()),
             "sources": self._sources(rejected.by_source),
-            "lengths": _range_of(samples.lengths),
+            "lengths": _range_of(samples.lengths, _histogram(samples.lengths, SAMPLE_BINS, samples=None)),
             "truncation": _truncation(samples, rejected.too_long, settings["max_length"], tokens.task),
             "context_length": facts.context_length,
             "roles": {role.name: roles[role.name] for role in ROLES_AS_READ if roles[role.name]["tokens"]},
@@ -201,6 +202,7 @@ class Survey:
         of_samples = {
             "kept": once & samples.ends_record,
             "shortened": once & (samples.turns_cut > 0),
+            "tokens_cut": once * (samples.full_lengths - samples.lengths),
             "samples": np.ones_like(once),
             "tokens": samples.lengths,
             "trained_tokens": samples.trained,
@@ -303,17 +305,18 @@ def _truncation(samples: Measured, too_long: np.ndarray, max_length: int, task: 
         "too_long": len(too_long),
         "tokens_lost": tokens_lost,
         "lost_percent": 100 * tokens_lost / int(records.sum()),
-        "full_lengths": _range_of(records) | {"histogram": _histogram(records, is_cut)},
+        "full_lengths": _range_of(records, _record_histogram(records, is_cut)),
         "whole_percent_at": {str(limit): float(100 * (records <= limit).mean()) for limit in limits},
     }
 
 
-def _range_of(lengths: np.ndarray) -> Json:
+def _range_of(lengths: np.ndarray, histogram: list[Json]) -> Json:
     return {
         "min": int(lengths.min()),
         "median": float(np.median(lengths)),
         "mean": float(lengths.mean()),
         "max": int(lengths.max()),
+        "histogram": histogram,
     }
 
 
@@ -322,15 +325,21 @@ def _exponent_to_reach(number: int) -> int:
     return (number - 1).bit_length()
 
 
-def _histogram(lengths: np.ndarray, is_cut: np.ndarray) -> list[Json]:
+def _histogram(lengths: np.ndarray, most_bins: int, **counted: np.ndarray | None) -> list[Json]:
+    """Each bin has a count for each of `counted`: of the lengths for which that is true, or of all."""
+    width = 2 ** _exponent_to_reach(divide_up(int(lengths.max()), most_bins))
+    bins = (lengths - 1) // width
+    counts = {name: np.bincount(bins, which) for name, which in counted.items()}
+    return [
+        {"from": index * width + 1, "to": (index + 1) * width} | {name: int(its[index]) for name, its in counts.items()}
+        for index in range(bins.max() + 1)
+    ]
+
+
+def _record_histogram(lengths: np.ndarray, is_cut: np.ndarray) -> list[Json]:
     """The last bin also takes all that are longer."""
     end = int(np.percentile(lengths, LAST_PERCENTILE, method="higher"))
-    width = 2 ** _exponent_to_reach(divide_up(end, RECORD_BINS))
-    bins = (np.minimum(lengths, end) - 1) // width
-    histogram = [
-        {"from": index * width + 1, "to": (index + 1) * width, "records": int(records), "cut": int(cut)}
-        for index, (records, cut) in enumerate(zip(np.bincount(bins), np.bincount(bins, is_cut), strict=True))
-    ]
+    histogram = _histogram(np.minimum(lengths, end), RECORD_BINS, records=None, cut=is_cut)
     histogram[-1]["to"] = max(histogram[-1]["to"], int(lengths.max()))
     return histogram
 
@@ -350,6 +359,7 @@ def _turn_costs(samples: Measured, hidden_size: int | None) -> Json | None:
     as_stored = (np.ones_like(samples.turns), samples.lengths, samples.lengths**2)
     if_split = (samples.turns, samples.split_tokens, samples.split_squares)
     return {
+        "hidden_size": hidden_size,
         "multi_turn": cost(has_turns & samples.ends_record, *as_stored),
         "one_a_turn": cost(has_turns, *np.where(is_split, as_stored, if_split)),
     }

@@ -140,7 +140,7 @@ def test_stats_count_what_is_there(folder):
     assert stats["roles"]["reply"] == {"tokens": trained, "trained_tokens": trained, "weight": trained}
     assert stats["roles"]["system"]["tokens"] == 2 * len(load_tokenizer(SMOL).encode("Rules"))
     assert sum(role["tokens"] for role in stats["roles"].values()) == sum(len(s["input_ids"]) for s in samples)
-    assert stats["lengths"]["max"] == max(len(sample["input_ids"]) for sample in samples)
+    assert sum(bar["samples"] for bar in stats["lengths"]["histogram"]) == 4
     assert stats["audit"]["duplicate"] == {"samples": 1, "examples": [3]}
     assert {name: found["examples"] for name, found in stats["audit"].items() if found["samples"]} == {
         "special_text": [2],
