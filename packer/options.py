@@ -300,7 +300,7 @@ class Settings(ForModel, SharedSettings, SourceSettings):
     def reading(self, warnings: list[str]) -> "Reading":
         from packer.read.pieces import Reading
 
-        return Reading(self.columns, self.keep, warnings, self.encoding)
+        return Reading(self.columns, self.keep, warnings, self.encoding, self.skip_invalid)
 
 
 class Planning(Options):

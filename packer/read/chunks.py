@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from packer.errors import InvalidRecord, PackerError
-from packer.json_text import MAX_RECORD_BYTES, parse_json
+from packer.errors import InvalidRecord, PackerError, record_at
+from packer.json_text import MAX_RECORD_BYTES, TOO_LARGE, parse_json, too_large
 from packer.read.documents import document_lines
 from packer.read.files import CSV_NAME, HIDDEN, JSON_NAME, SCRATCH_FOLDER, Source, changed
 from packer.read.pieces import (
@@ -140,16 +140,22 @@ def _text_pieces(file: TextFile, is_packed: bool, reading: Reading) -> Iterator[
         return csv_pieces(file, reading)
     if lines := document_lines(head, blocks, file.name, reading):
         # Each piece has a cost of its own, and small ones let a preview start early.
-        return _line_pieces(map(b"".join, gathered(lines, len, PIECE_BYTES // 16)), file.name, None)
+        return _line_pieces(map(b"".join, gathered(lines, len, PIECE_BYTES // 16)), file.name, None, reading)
     offset = len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
-    return _line_pieces(blocks(), file.name, None if is_packed or is_converted else offset)
+    return _line_pieces(blocks(), file.name, None if is_packed or is_converted else offset, reading)
 
 
-def _line_pieces(blocks: Iterator[bytes], name: str, offset: int | None) -> Iterator[Piece]:
+def _line_pieces(blocks: Iterator[bytes], name: str, offset: int | None, reading: Reading) -> Iterator[Piece]:
     """Cut JSON Lines at newlines. `offset` is where the file holds the first block, if it holds these very bytes."""
     line = 1
     for data in _whole_lines(blocks):
-        offset = None if len(data) > MAX_RECORD_BYTES else offset
+        if data is None:
+            if not reading.skip_invalid:  # the line may go on for gigabytes, so do not wait for a worker to say so
+                way_out = "Shorten or remove the record, or pass --skip-invalid."
+                raise PackerError(f"{record_at(name, line)}: {TOO_LARGE}", way_out)
+            yield Piece(name, line, line, b"", _refuse_line)
+            line, offset = line + 1, None
+            continue
         newlines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # 6 times as fast as bytes.count
         if newlines < len(data) and not data.isspace():
             yield Piece(name, line, line + newlines - data.endswith(b"\n"), data, _parse_lines, offset)
@@ -157,15 +163,21 @@ def _line_pieces(blocks: Iterator[bytes], name: str, offset: int | None) -> Iter
         offset = None if offset is None else offset + len(data)
 
 
-def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Runs of whole lines. A line of gigabytes loses its middle, and is still large enough to be refused."""
+def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes | None]:
+    """Runs of whole lines. None stands for one line that is too large to hold."""
     held: list[bytes] = []  # the start of a line whose end is still to come
+    is_refused = False  # whether that line is
     for block in blocks:
+        if is_refused:
+            _, newline, block = block.partition(b"\n")
+            is_refused = not newline
         if end := block.rfind(b"\n") + 1:
             yield b"".join([*held, memoryview(block)[:end]])
-            held = [block[end:]]
-        elif sum(map(len, held)) <= MAX_RECORD_BYTES:
-            held.append(block)
+            held = []
+        held.append(block[end:])
+        if sum(map(len, held)) > MAX_RECORD_BYTES:
+            yield None
+            held, is_refused = [], True
     yield b"".join(held)
 
 
@@ -187,3 +199,7 @@ def _parse_lines(piece: Piece) -> Iterator[RawRecord]:
             except InvalidRecord as refusal:
                 value = refusal.with_traceback(None)
             yield RawRecord(piece.source, line, len(text), value)
+
+
+def _refuse_line(piece: Piece) -> Iterator[RawRecord]:
+    yield RawRecord(piece.source, piece.first, 0, too_large())

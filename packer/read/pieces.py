@@ -49,6 +49,7 @@ class Reading:
     keep: Sequence[str] = ()
     warnings: list[str] = field(default_factory=list)
     encoding: str | None = None
+    skip_invalid: bool = True
 
     def count_known(self, names: Iterable[str]) -> int:
         """How many of these are names that a layout or --column reads."""

@@ -140,16 +140,22 @@ def test_blank_lines_count_as_lines_wherever_the_blocks_end(tmp_path_factory, li
     assert found == [(number, json.loads(line)) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-@given(st.lists(st.sampled_from(["{}", json.dumps({"a": "x" * 150})])), st.integers(9, 40))
+@given(st.lists(st.sampled_from(["{}", " " * 150 + "{}"])), st.integers(9, 40))
 def test_the_lines_around_those_that_are_too_large_keep_their_numbers(tmp_path_factory, lines, block):
     lines = ["{}", *lines]
     path = written(tmp_path_factory.getbasetemp() / "large.jsonl", "\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "BLOCK_BYTES", block)
-        patch.setattr("packer.read.chunks.MAX_RECORD_BYTES", 90)
-        patch.setattr("packer.json_text.MAX_RECORD_BYTES", 90)
+        patch.setattr("packer.read.chunks.MAX_RECORD_BYTES", 50)
         found = [(record.line, getattr(record.value, "reason", record.value)) for record in read_records(path)[0]]
     assert found == [(number, {} if line == "{}" else "too_large") for number, line in enumerate(lines, 1)]
+
+
+def test_a_line_past_the_limit_is_refused_before_its_end_is_read(tmp_path):
+    whole = gzip.compress(b'{}\n{"a": "' + b"x" * (48 << 20), 1)
+    path = written(tmp_path / "endless.jsonl.gz", whole[:-1000])  # to read on would find it cut off
+    with pytest.raises(PackerError, match=":2: the record is larger than"):
+        list(read_chunks([Source.local(str(path))], Reading(skip_invalid=False), True))
 
 
 def test_blocks_of_blank_lines_reach_no_worker(tmp_path):
