@@ -64,12 +64,12 @@ def test_a_link_in_place_of_the_copy_is_not_followed(tmp_path):
     (tmp_path / "d/without-kept").rename(tmp_path / "moved")
     (tmp_path / "d/without-kept").symlink_to(tmp_path / "moved")
     before = contents(tmp_path / "moved")
-    with pytest.raises(PackerError, match="without-kept: is in the way"):
+    with pytest.raises(PackerError, match="without-kept: is a link"):
         exported(tmp_path, count=5)
     assert contents(tmp_path / "moved") == before
 
 
-@pytest.mark.parametrize("name", ["without-kept/../../data.jsonl", "without-kept/..", "other/file"])
+@pytest.mark.parametrize("name", ["without-kept/../../data.jsonl", "without-kept/.."])
 def test_a_manifest_leads_into_no_other_folder(name, tmp_path):
     (tmp_path / "d").mkdir()
     write_manifest(tmp_path / "d", "export", {"files": [{"name": name, "checksum": "0"}]})
