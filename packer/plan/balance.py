@@ -16,7 +16,7 @@ from packer.plan.reading import read_samples, require_uncut
 from packer.plan.resume import Past
 from packer.plan.writing import write_shards
 from packer.store.builds import parts_of
-from packer.store.manifest import foreign_files, write_manifest
+from packer.store.manifest import foreign_files, seal_of, write_manifest
 from packer.store.shards import TRUE_LENGTHS, flags_of
 from packer.store.staging import staging
 from packer.store.tokenizer import read_facts
@@ -70,6 +70,7 @@ def balance_folder(options: Balance, past: Past | None = None) -> Json:
         body = {
             "settings": stated,
             "tokens_fingerprint": tokens.fingerprint,
+            "tokens_seal": seal_of(tokens.path),
             "task": tokens.task,
             "kept_fields": tokens.kept,
             "weighted": tokens.is_weighted,

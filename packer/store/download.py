@@ -70,6 +70,7 @@ class RemoteShards(ShardsFolder):
             self._download(f"tokens/{MANIFEST}", Path(scratch))
             try:
                 super().__init__(Path(scratch))
+                _ = self.tokens  # while their manifest is there
             except PackerError as error:
                 raise _renamed(error, Path(scratch), self.remote) from None
         if self.tokens is not None and "recipe" not in self.tokens.manifest:

@@ -79,6 +79,14 @@ def write_manifest(folder: Path, kind: str, body: Json) -> Json:
     return manifest
 
 
+def seal_of(folder: Path) -> str:
+    """The seal that ends its manifest, with none of the rest read. Empty if there is no manifest."""
+    with suppress(OSError), (folder / MANIFEST).open("rb") as file:
+        file.seek(-SEAL_DIGITS - len('"\n}\n'), os.SEEK_END)
+        return file.read(SEAL_DIGITS).decode(errors="replace")
+    return ""
+
+
 def describe_files(folder: Path) -> list[Json]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return [{"name": path.relative_to(folder).as_posix(), "checksum": checksum(path)} for path in paths]

@@ -25,7 +25,7 @@ With --share-prefixes, a row of the samples 7 8 9 and 7 8 4 6 is:
 import base64
 import shlex
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ from packer.options import Planning
 from packer.store.arrow import flat, lists, map_verified, numbers, sizes_of, texts, view
 from packer.store.images import IMAGE_SPANS, ImageStore, spans_in
 from packer.store.index import Indexed
-from packer.store.manifest import fingerprint, listed_path, read_manifest
+from packer.store.manifest import fingerprint, listed_path, read_manifest, seal_of
 from packer.store.staging import finished_folder
 from packer.store.tokenizer import Architecture
 from packer.store.tokens import TokensFolder, labels_of, weights_of
@@ -234,12 +234,19 @@ class ShardsFolder:
         self.dp = len(self.manifest["files"])
         self.is_packed: bool = self.manifest["counts"]["samples"] > self.manifest["counts"]["rows"]
         self._passed: set[tuple] = set()
-        self.tokens = TokensFolder(root) if (root / "tokens").exists() else None
-        if self.tokens is not None and self.tokens.fingerprint != self.manifest["tokens_fingerprint"]:
+        # The manifest of tokens/ grows with the data, so it is read now only if it has changed.
+        if seal_of(root / "tokens") != self.manifest.get("tokens_seal"):
+            _ = self.tokens
+
+    @cached_property
+    def tokens(self) -> TokensFolder | None:
+        tokens = TokensFolder(self.root) if (self.root / "tokens").exists() else None
+        if tokens is not None and tokens.fingerprint != self.manifest["tokens_fingerprint"]:
             raise PackerError(
-                f"{self.path}: was made from other tokens than those now in {root / 'tokens'}.",
+                f"{self.path}: was made from other tokens than those now in {tokens.path}.",
                 f"Run `{self.command(self.dp)}`.",
             )
+        return tokens
 
     def architecture(self) -> Architecture | None:
         """Of the model whose tokenizer made the ids."""

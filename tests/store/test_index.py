@@ -26,6 +26,15 @@ def test_the_index_finds_every_row_and_older_shards_need_none(out):
         assert rows_of(ShardsFolder(folder).shard(1)) == read_shards(folder)[1]
 
 
+def test_the_list_of_token_files_is_read_only_if_it_has_changed(out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr("packer.store.shards.TokensFolder")
+        assert ShardsFolder(out).shard(0).row(0)
+    tokenized(out.parent, [rollout(5)], tokenizer=RELEASED / "tiny", workers=1)
+    with pytest.raises(PackerError, match="made from other tokens"):
+        ShardsFolder(out)
+
+
 def test_whatever_byte_is_damaged_no_wrong_row_is_given(out):
     path, expected = out / "shards/rank-00001.arrow", read_shards(out)[1]
     data, shards = path.read_bytes(), ShardsFolder(out)
