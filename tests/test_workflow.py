@@ -110,7 +110,7 @@ def test_one_comment_follows_the_pull_request_and_only_the_gate_fails_the_job(re
     repository.commit(prompt="assistant")
     assert repository.run_workflow() is None
     assert "the samples differ (6 mask changed)" in repository.comment()
-    assert "template `" in repository.comment() and str(repository.folder) not in repository.comment()
+    assert 'template  "hash' in repository.comment() and str(repository.folder) not in repository.comment()
 
     write_jsonl(repository.origin / "chat.jsonl", [chat(user("Code?"), assistant("```c\nint"))])
     repository.commit()

@@ -50,6 +50,8 @@ def report(options: Report) -> Json:
 def _report(root: Path, options: Report) -> Json:
     path, survey = options.out, Survey(root, options)
     folder = shown(options.dir).rstrip("/") if is_url(options.dir) else str(root.absolute())  # true from any folder
+    if survey.shards_error:
+        raise survey.shards_error
     figures = survey.figures()
     viewer = _Viewer(survey, figures)
     words = answers.Answers(figures, folder)

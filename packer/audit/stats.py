@@ -87,12 +87,12 @@ class Survey:
         self.balance: Json | None = None
         self.loads: list[np.ndarray] = []  # of the plan and of its baseline, by step and rank
         self._in_no_shard: dict[str, np.ndarray] = {}
-        self._shards_error = None
+        self.shards_error: PackerError | None = None
         try:
             if (tokens.root / "shards").exists():
                 self._measure_plan(ShardsFolder(tokens.root))
         except PackerError as error:  # as after a new run of tokenize; all the other figures still hold
-            self._shards_error = " ".join(error.args)
+            self.shards_error = error
 
     def _measure(self, file: Json, batch: pa.RecordBatch) -> Measured:
         names = [file["source"]] * batch.num_rows if "source" in file else batch.column("source").to_pylist()
@@ -190,7 +190,7 @@ class Survey:
             "input_warnings": counts["input_warnings"],
             "changed_by_reason": counts["changed_by_reason"],
             "balance": self.balance,
-            "shards_error": self._shards_error,
+            "shards_error": self.shards_error and " ".join(self.shards_error.args),
             "turns": None if preferences else _turn_costs(samples, facts.hidden_size),
             "preferences": preferences,
         }

@@ -12,7 +12,7 @@ import packer
 import packer.audit.check
 from packer import arrays
 from packer.plan import measures, reading
-from packer.store import arrow, shards, tokens
+from packer.store import shards, tokens
 from packer.store.manifest import FORMAT_VERSION, checksum, write_manifest
 from tests.support import SAMPLES, assistant, chat, cli, rollout, tokenized, user
 
@@ -142,6 +142,15 @@ def with_column(name, change):
     return shards.RowMaker, "rows", fault
 
 
+def with_list(column, change):
+    """A fault in what the writer reads of each sample in one column of tokens/."""
+
+    def fault(real, file, name, line):
+        return change(real(file, name, line)) if name == column else real(file, name, line)
+
+    return shards._TokensFile, "list_at", fault
+
+
 def each_alone(real, folder, field):
     zeros = np.zeros(len(folder), int)
     return real(folder, field)._replace(ids=np.arange(len(folder)), lost=zeros, sources=zeros)
@@ -150,8 +159,8 @@ def each_alone(real, folder, field):
 # What holds the piece, its name, a wrong version that is given the real one, and the rule that must fail.
 WRONG_WRITERS = {
     "labels that mask nothing": (tokens, "labels_of", lambda real, ids, *rest: ids, "rows"),
-    "a lost span": (shards._TokensFile, "spans", lambda real, *place: real(*place)[:-1], "rows"),
-    "a misread column": (arrow, "flat", lambda real, column: real(column) - 1, "rows"),
+    "a lost span": (*with_list("no_loss_spans", lambda spans: spans[:-1]), "rows"),
+    "a misread column": (*with_list("input_ids", lambda ids: (np.asarray(ids) - 1).data), "rows"),
     "reversed ids": (*with_column("input_ids", lambda ids: ids[::-1]), "rows"),
     "a trained first token": (*with_column("labels", lambda labels: [7, *labels[1:]]), "rows"),
     "swapped lengths": (*with_column("seq_lengths", lambda lengths: lengths[::-1]), "rows"),
