@@ -4,7 +4,7 @@ balance.py is the command. Only it, reading.py, writing.py, resume.py and advice
 
 | Word | Is |
 |---|---|
-| item | what moves as one: a sample, or all the samples of a group |
+| item | what moves as one: a sample, a pair, or all the samples of a group |
 | block | the items that are planned at once |
 | cost | what an item weighs: its tokens, or its flops |
 | part | the items of one rank in one step. `parts[item]` is `step * dp + rank` |

@@ -10,13 +10,14 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from packer.arrays import common_length
 from packer.errors import PackerError, plural
 from packer.model import Json, Plan
 from packer.options import Planning
 from packer.plan.inputs import Epoch, Items, Samples, gather_items
 from packer.plan.measures import Limits, figures_of
 from packer.plan.planner import plan_epochs
-from packer.plan.prefixes import common_length, ends_family, limits_of
+from packer.plan.prefixes import ends_family, limits_of
 from packer.plan.resume import Past
 from packer.store.shards import SampleReader, balance_commands
 from packer.store.tokens import TokensFolder
@@ -77,22 +78,16 @@ def advice(tokens: TokensFolder, samples: Samples, settings: Json, figures: Json
         commands = first_that_passes(_without_a_tail(items, settings))
         commands += first_that_passes(_fewer_ranks(items, settings["dp"]))
 
-    sentences = _too_long(items, share=figures["tokens"] // settings["dp"])
-    if commands:
-        sentences.append(f"To get a plan that passes, run {' or '.join(commands)}.")
-    else:
-        sentences.append("None of the other flags that packer tried gives a plan that passes.")
+    way_out = f"To get a plan that passes, run {' or '.join(commands)}."
+    if not commands:
+        way_out = (
+            "None of the other flags that packer tried gives a plan that passes. If a few long samples are the cause, "
+            f"tokenize with a smaller --max-length; the longest has {samples.lengths.max():,} tokens."
+        )
     idle_rounded_up = math.floor(10 * figures["idle_percent"][settings["cost"]] + 1) / 10
     flags = {"max_spread": f"--max-spread {figures['spread']}", "max_idle": f"--max-idle {idle_rounded_up}"}
     accepting = " ".join(flags[rule] for rule in limits.breaches(figures, settings))
-    return " ".join([*sentences, f"To accept this plan, pass `{accepting}` to `packer check`."])
-
-
-def _too_long(items: Items, share: int) -> list[str]:
-    lengths = items.sample_lengths
-    longest, length = items.samples[lengths.argmax()], lengths.max()
-    name = f"The pair that starts with sample {2 * longest}" if items.data.has_pairs else f"Sample {longest}"
-    return [f"{name} alone has {length:,} tokens, more than a rank's share of {share:,}."] if length > share else []
+    return f"{way_out} To accept this plan, pass `{accepting}` to `packer check`."
 
 
 def _larger_steps(items: Items, settings: Json, figures: Json) -> Iterator[Json]:
@@ -114,18 +109,11 @@ def _without_a_tail(items: Items, settings: Json) -> Iterator[Json]:
         yield {"drop_last": True}
         return
     # Of the batch sizes up to the present one, those that leave out the least.
-    largest = min(batch_size // items.batch_share, len(items) // dp)
-    for count in sorted(range(largest, 0, -1), key=lambda count: len(items) % (dp * count))[:3]:
-        yield {"batch_size": count * items.batch_share, "drop_last": True}
+    counts = range(min(items.max_items, len(items) // dp), 0, -1)
+    for count in sorted(counts, key=lambda count: len(items) % (dp * count))[:3]:
+        yield {"batch_size": count * int(items.sizes[0]), "drop_last": True}
 
 
 def _fewer_ranks(items: Items, dp: int) -> Iterator[Json]:
     divisors = (ranks for ranks in range(dp - 1, 1, -1) if len(items) % ranks == 0)
-    for ranks in sorted({*islice(divisors, 2), dp // 2, dp // 4}, reverse=True):
-        if ranks > 1:
-            yield {"dp": ranks}
-    # So few ranks that the longest item is no more than one's share, in rows that let the others match it.
-    longest = int(items.lengths.max())
-    ranks = int(items.lengths.sum()) // longest
-    if 1 < ranks < dp:
-        yield {"dp": ranks, "batch_size": None, "max_tokens": 2 * longest}
+    return ({"dp": ranks} for ranks in sorted({*islice(divisors, 2), dp // 2, dp // 4}, reverse=True) if ranks > 1)

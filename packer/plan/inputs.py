@@ -1,17 +1,13 @@
-"""What a plan is made from: the samples, gathered into items. An item is a sample, or all the samples of a group.
+"""What a plan is made from: the samples, gathered into items. An item is a sample, a pair, or a whole group."""
 
-A pair is never parted, so it is planned as one sample with the length and the cost of both: pair i stands for the
-samples 2i and 2i + 1.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from packer.arrays import divide_up, offsets_of, padded, ranges_of, sums_by, sums_of
+from packer.arrays import divide_up, offsets_of, padded, ranges_of, stable_order
 from packer.errors import PackerError
 from packer.options import Planning
 from packer.plan.measures import costs_of
@@ -24,21 +20,17 @@ class Epoch(NamedTuple):
     number: int = 0
     is_trained: np.ndarray | None = None
     """Of each sample, whether the run has trained it in this epoch."""
-    last_steps: Sequence[list[int]] = ()
-    """The samples of each of its last steps in an earlier plan, if those steps should stay."""
+    first_dp: int | None = None
+    """The ranks that the run had at first. They decided how the last two steps share a short tail."""
 
 
 class Groups(NamedTuple):
     """The samples that share a value of --group-by."""
 
-    ids: np.ndarray
-    """The group of each sample, from 0."""
-    lost: np.ndarray
-    """For each group, how many of its members tokenize rejected."""
-    describe: Callable[[int], str]
-    """Names a group in a message."""
-    sources: np.ndarray | None = None
-    """In a build, the number of each group's source. Each source has a group size of its own."""
+    ids: np.ndarray  # the group of each sample, from 0
+    lost: np.ndarray  # for each group, how many of its members tokenize rejected
+    describe: Callable[[int], str]  # names a group in a message
+    sources: np.ndarray | None = None  # in a build, the number of each group's source, which has a size of its own
 
 
 class Samples(NamedTuple):
@@ -46,25 +38,24 @@ class Samples(NamedTuple):
 
     lengths: np.ndarray
     groups: Groups | None = None
-    has_pairs: bool = False
-    describe: Callable[[int], str] = "sample {}".format
-    """Names a sample in a message."""
-    phases: np.ndarray | None = None
-    """The phase of each sample, if a recipe gave them several."""
-    prefixes: Prefixes | None = None
-    """With --share-prefixes."""
-    image_work: np.ndarray | None = None
-    """What the vision encoder adds to each sample's cost, in tokens."""
-    costs: np.ndarray | None = None
-    """If they do not follow from the lengths."""
+    has_pairs: bool = False  # the samples 2i and 2i + 1
+    describe: Callable[[int], str] = "sample {}".format  # names a sample in a message
+    phases: np.ndarray | None = None  # of each sample, if a recipe gave them several
+    prefixes: Prefixes | None = None  # with --share-prefixes
+    image_work: np.ndarray | None = None  # what the vision encoder adds to each sample's cost, in tokens
 
     @property
     def width(self) -> int:
-        """How many stored samples are planned as one."""
+        """How many samples must stay in one row."""
         return 2 if self.has_pairs else 1
 
-    def stored_ids(self, planned: np.ndarray) -> np.ndarray:
-        return ranges_of(self.width * planned, np.full(len(planned), self.width))
+
+class Layout(NamedTuple):
+    """Some samples, with the part of each and its row within that part."""
+
+    samples: np.ndarray
+    parts: np.ndarray
+    rows: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -81,114 +72,94 @@ class Items:
 
     @property
     def noun(self) -> str:
-        return "groups" if self.data.groups else "pairs" if self.data.has_pairs else "samples"
+        return "group" if self.data.groups else "pair" if self.data.has_pairs else "sample"
 
     @property
-    def batch_share(self) -> int:
-        """How many samples of --batch-size an item takes."""
-        return int(self.sizes[0]) * self.data.width
+    def max_items(self) -> int:
+        """In one part. --batch-size itself may be too large for NumPy."""
+        assert self.settings.batch_size
+        return min(self.settings.batch_size // int(self.sizes[0]), len(self) + 1)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return offsets_of(self.sizes)[:-1]
 
     @property
     def first_samples(self) -> np.ndarray:
-        """The id of each item's first sample."""
-        return self.samples[self._starts] * self.data.width
-
-    @property
-    def sample_lengths(self) -> np.ndarray:
-        return self._padded_lengths().sum(axis=1)
+        return self.samples[self.starts]
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return sums_of(self.sample_lengths, self.sizes)
+        return np.add.reduceat(self._sample_lengths(), self.starts)
 
     @cached_property
     def costs(self) -> np.ndarray:
-        if self.data.costs is not None:
-            return sums_of(self.data.costs[self.samples], self.sizes)
-        work = None if self.data.image_work is None else self.data.image_work[self.data.stored_ids(self.samples)]
-        costs = costs_of(self._padded_lengths().ravel(), self.settings.cost, self.settings.hidden_size, work)
-        return sums_of(costs, self.sizes * self.data.width)
+        work = None if self.data.image_work is None else self.data.image_work[self.samples]
+        costs = costs_of(self._sample_lengths(), self.settings.cost, self.settings.hidden_size, work)
+        return np.add.reduceat(costs, self.starts)
 
-    @cached_property
-    def _starts(self) -> np.ndarray:
-        return offsets_of(self.sizes)[:-1]
+    def _sample_lengths(self) -> np.ndarray:
+        return padded(self.data.lengths[self.samples], self.settings.pad_to)
 
-    def _padded_lengths(self) -> np.ndarray:
-        """A line for each sample, which for a pair has two lengths."""
-        return padded(self.data.lengths.reshape(-1, self.data.width)[self.samples], self.settings.pad_to)
+    def apart(self) -> "Items":
+        """Each sample, or each pair, as an item of its own."""
+        return replace(self, sizes=np.broadcast_to(self.data.width, len(self.samples) // self.data.width))
+
+    def laid_out(self, parts: np.ndarray, rows: np.ndarray | None = None) -> Layout:
+        """Given the part and the row of each item. An item whose part is -1 is left out."""
+        kept, rows = parts >= 0, np.zeros_like(parts) if rows is None else rows
+        return Layout(self[kept].samples, parts[kept].repeat(self.sizes[kept]), rows[kept].repeat(self.sizes[kept]))
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, which: np.ndarray | slice) -> "Items":
         sizes = self.sizes[which]
-        return replace(self, samples=self.samples[ranges_of(self._starts[which], sizes)], sizes=sizes)
+        return replace(self, samples=self.samples[ranges_of(self.starts[which], sizes)], sizes=sizes)
 
 
-class Layout(NamedTuple):
-    items: Items
-    parts: np.ndarray
-    """The part of each item."""
-    rows: np.ndarray
-    """Each sample's row within its part."""
-
-
-def gather_items(samples: Samples, settings: Planning) -> tuple[Items, np.ndarray]:
+def gather_items(data: Samples, settings: Planning) -> tuple[Items, np.ndarray]:
     """The items to plan, and the samples of the incomplete groups that were dropped."""
-    if samples.groups is None:
-        count = len(samples.lengths) // samples.width
-        items = Items(np.arange(count), np.broadcast_to(1, count), samples, settings)
-        incomplete = np.zeros(0, np.int64)
+    if groups := data.groups:
+        sizes = np.bincount(groups.ids, minlength=len(groups.lost))
+        is_whole = _whole_groups(sizes // data.width, groups, settings, "pairs" if data.has_pairs else "samples")
+        items = Items(stable_order(groups.ids)[is_whole.repeat(sizes)], sizes[is_whole], data, settings)
+        incomplete = np.flatnonzero(~is_whole[groups.ids])
     else:
-        items, incomplete = _gather_groups(samples, samples.groups, settings)
-    _require_whole_items(items, settings.batch_size)
-    if settings.max_tokens is not None:
-        _require_fit(items, settings.max_tokens)
+        count = len(data.lengths)
+        items = Items(np.arange(count), np.broadcast_to(data.width, count // data.width), data, settings)
+        incomplete = np.zeros(0, np.int64)
+    if settings.batch_size:
+        _require_whole_items(items, settings.batch_size)
+    if settings.max_tokens:
+        _require_fit(items.apart(), settings.max_tokens)
+        if groups and not settings.batch_size:
+            _require_one_row_each(items, settings.max_tokens, groups)
     return items, incomplete
 
 
-def _gather_groups(samples: Samples, groups: Groups, settings: Planning) -> tuple[Items, np.ndarray]:
-    members = "pairs" if samples.has_pairs else "samples"
-    ids = groups.ids[:: samples.width]
-    sizes = np.bincount(ids, minlength=len(groups.lost))
-    size, is_whole = _whole_groups(sizes, groups, settings, members)
-    if settings.batch_size is not None:
-        _require_one_size(sizes * is_whole, size, groups, members)
-    elif settings.max_tokens is not None:
-        lengths = sums_by(groups.ids, padded(samples.lengths, settings.pad_to), len(sizes))
-        if samples.prefixes:
-            others = np.delete(np.arange(len(groups.ids)), np.unique(groups.ids, return_index=True)[1])
-            lengths -= sums_by(groups.ids[others], samples.prefixes.from_neighbour(others), len(sizes))
-        _require_one_row_each(lengths * is_whole, size * samples.width, settings.max_tokens, groups)
-    by_group = np.argsort(ids, kind="stable")
-    return Items(by_group[is_whole.repeat(sizes)], sizes[is_whole], samples, settings), np.flatnonzero(~is_whole[ids])
-
-
-def _whole_groups(sizes: np.ndarray, groups: Groups, settings: Planning, members: str) -> tuple[int, np.ndarray]:
-    """The commonest group size, and which groups are whole."""
-    sources = np.zeros_like(sizes) if groups.sources is None else groups.sources
-    wanted = np.zeros_like(sizes)
+def _whole_groups(sizes: np.ndarray, groups: Groups, settings: Planning, members: str) -> np.ndarray:
+    """Which groups have lost no member, and are no smaller than most of their source."""
+    sources, wanted = np.zeros_like(sizes) if groups.sources is None else groups.sources, sizes + groups.lost
     for source in np.unique(sources[sizes > 0]):
-        wanted[sources == source] = commonest_size((sizes + groups.lost)[(sources == source) & (sizes > 0)])
-    is_whole = (sizes >= wanted) & (sizes > 0) & (groups.lost == 0)
+        own = (sources == source) & (sizes > 0)
+        wanted[own] = np.maximum(wanted[own], commonest_size(wanted[own]))
     # A group that lost every member has no advantages to bias.
-    broken = np.flatnonzero(~is_whole & (sizes > 0))
+    broken = np.flatnonzero((sizes < wanted) & (sizes > 0))
     if len(broken) and not settings.drop_incomplete:
         group = int(broken[0])
-        lost = int(groups.lost[group])
-        why = f" (tokenize rejected {lost})" if lost else ""
-        size = max(wanted[group], sizes[group] + lost)
+        why = f" (tokenize rejected {groups.lost[group]})" if groups.lost[group] else ""
         raise PackerError(
-            f"The group {groups.describe(group)} has {sizes[group]} of its {size} {members}{why}, which would bias "
-            f"its advantages. Incomplete groups: {len(broken):,}.",
+            f"The group {groups.describe(group)} has {sizes[group]} of its {wanted[group]} {members}{why}, which would "
+            f"bias its advantages. Incomplete groups: {len(broken):,}.",
             "Pass --drop-incomplete to leave such groups out.",
         )
-    if not is_whole.any():
+    if len(broken) == np.count_nonzero(sizes):
         raise PackerError(
             "Every group is incomplete, so --drop-incomplete leaves nothing.",
             "See rejected.jsonl for what tokenize rejected; a larger --max-length may keep it.",
         )
-    return commonest_size(wanted[sizes > 0]), is_whole
+    return (sizes == wanted) & (sizes > 0)
 
 
 def commonest_size(sizes: np.ndarray) -> int:
@@ -197,45 +168,48 @@ def commonest_size(sizes: np.ndarray) -> int:
     return int(np.flatnonzero(frequencies == frequencies.max())[-1])
 
 
-def _require_one_size(sizes: np.ndarray, size: int, groups: Groups, members: str) -> None:
-    if len(others := np.flatnonzero((sizes > 0) & (sizes != size))):
-        group = int(others[sizes[others].argmax()])
+def _require_whole_items(items: Items, batch_size: int) -> None:
+    size, groups = int(items.sizes[0]), items.data.groups
+    if groups and np.ptp(items.sizes):
+        size = commonest_size(items.sizes)
+        other = items[items.sizes != size]
         raise PackerError(
-            f"The group {groups.describe(group)} has {sizes[group]} {members} where most have {size}, "
-            "and --batch-size needs groups of one size.",
+            f"The group {groups.describe(groups.ids[other.samples[0]])} has {other.sizes[0]} samples where most have "
+            f"{size}, and --batch-size needs groups of one size.",
             "Give each group its own value of the --group-by field, or pass --max-tokens without --batch-size.",
         )
-
-
-def _require_whole_items(items: Items, batch_size: int | None) -> None:
-    size = items.batch_share
-    if batch_size is not None and batch_size % size:
+    if batch_size % size:
         raise PackerError(
-            f"--batch-size {batch_size} is not a multiple of the {items.noun.removesuffix('s')} size, {size}.",
-            f"It counts samples, not {items.noun}: pass --batch-size {divide_up(batch_size, size) * size}.",
+            f"--batch-size {batch_size} is not a multiple of the {items.noun} size, {size}.",
+            f"It counts samples, not {items.noun}s: pass --batch-size {divide_up(batch_size, size) * size}.",
         )
 
 
-def _require_one_row_each(lengths: np.ndarray, size: int, max_tokens: int, groups: Groups) -> None:
-    too_long = np.flatnonzero(lengths > max_tokens)
-    if len(too_long):
-        group = int(too_long[0])
+def _computed_lengths(items: Items) -> np.ndarray:
+    """The tokens of each item in a row of its own."""
+    if not items.data.prefixes:
+        return items.lengths
+    saved = items.data.prefixes.from_neighbour(items.samples)
+    saved[items.starts] = 0
+    return items.lengths - np.add.reduceat(saved, items.starts)
+
+
+def _require_one_row_each(items: Items, max_tokens: int, groups: Groups) -> None:
+    lengths = _computed_lengths(items)
+    if lengths.max() > max_tokens:
         raise PackerError(
-            f"The group {groups.describe(group)} has {lengths[group]:,} tokens, and with --max-tokens "
-            f"{max_tokens} alone a group must fit in one row.",
-            f"Pass --batch-size too (a multiple of {size}), which lets a group span the rows of one rank, "
-            f"or raise --max-tokens to {lengths.max()}.",
+            f"The group {groups.describe(groups.ids[items.first_samples[lengths.argmax()]])} has {lengths.max():,} "
+            f"tokens, and with --max-tokens {max_tokens} alone a group must fit in one row.",
+            f"Pass --batch-size too (a multiple of {commonest_size(items.sizes)}), which lets a group span the rows of "
+            f"one rank, or raise --max-tokens to {lengths.max()}.",
         )
 
 
 def _require_fit(items: Items, max_tokens: int) -> None:
-    lengths, data, pad_to = items.sample_lengths, items.data, items.settings.pad_to
-    if data.prefixes and data.has_pairs:
-        lengths -= data.prefixes.from_neighbour(2 * items.samples + 1)
-    too_long = np.flatnonzero(lengths > max_tokens)
-    if not len(too_long):
+    lengths, data, pad_to = _computed_lengths(items), items.data, items.settings.pad_to
+    if not len(too_long := np.flatnonzero(lengths > max_tokens)):
         return
-    name = data.describe(data.width * int(items.samples[too_long[0]]))
+    name = data.describe(int(items.first_samples[too_long[0]]))
     size = f"{lengths[too_long[0]]:,} tokens" + (" with its padding" if pad_to > 1 else "")
     rule = "a sample is never split. Samples"
     if data.has_pairs:

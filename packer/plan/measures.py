@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from packer.arrays import divide_up, offsets_of, padded, slices_of, sums_by
 from packer.errors import PackerError, plural
 from packer.model import Json, Plan
-from packer.options import MAX_IDLE_PERCENT, MAX_SPREAD_PERCENT, Cost, Planning
+from packer.options import MAX_IDLE_PERCENT, MAX_SPREAD_PERCENT, Cost
 
 # Twice a total, with a sign, still fits in 64 bits.
 MAX_TOTAL_COST = 2**61
@@ -26,7 +27,7 @@ ASSUMED_HIDDEN_SIZE = 4096
 
 
 def costs_of(
-    lengths: np.ndarray, cost: Cost, hidden_size: int | None, image_work: np.ndarray | None = None
+    lengths: ArrayLike, cost: Cost, hidden_size: int | None, image_work: np.ndarray | None = None
 ) -> np.ndarray:
     """What each sample costs: its length L, or 6 * H * L + L * L. `image_work` adds to the L that is not squared."""
     if image_work is not None:
@@ -44,18 +45,20 @@ def costs_of(
     return lengths * (6 * hidden_size + lengths)
 
 
-def token_cost(settings: Planning) -> int:
-    """The cost of the shortest sample there can be: one token, with its padding."""
-    return int(costs_of(np.array([settings.pad_to]), settings.cost, settings.hidden_size)[0])
-
-
-def heaviest_parts(parts: np.ndarray, costs: np.ndarray, steps: int, dp: int) -> np.ndarray:
+def heaviest_parts(parts: np.ndarray, costs: np.ndarray, dp: int) -> np.ndarray:
     """The load of the heaviest part of each step."""
-    return sums_by(parts, costs, steps * dp).reshape(steps, dp).max(axis=1)
+    return sums_by(parts, costs, int(parts.max()) + 1).reshape(-1, dp).max(axis=1)
 
 
 def count_steps(plan: Plan) -> int:
     return int(plan.row_steps.max(initial=-1)) + 1
+
+
+def shards_of(plan: Plan) -> Iterator[Plan]:
+    """Each rank's rows, as a plan for one rank."""
+    for own, sizes in zip(slices_of(plan.row_sizes.sum(axis=1)), plan.row_sizes, strict=True):
+        shared = None if plan.shared is None else plan.shared[own]
+        yield Plan(plan.samples[own], sizes[None], plan.row_steps, {}, plan.has_pairs, shared)
 
 
 def phase_starts(plan: Plan, phases: np.ndarray | None, first_step: int) -> list[int]:

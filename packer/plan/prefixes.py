@@ -9,6 +9,7 @@ before it. Two samples then have at least as much in common as any two neighbour
 That holds in any order. Hashes only find a good one, so a collision costs some of the saving, and no row is wrong.
 """
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from packer.arrays import common_length, offsets_of, stable_order
+from packer.model import Plan
 from packer.store.arrow import flat, sizes_of
 from packer.store.images import first_image_starts
 from packer.store.shards import SampleReader
@@ -106,6 +108,20 @@ class Tree:
         least, line = self.least.ravel(), level * len(self.limits)
         common = np.minimum(least[line + before], least[line + after * are_both - (1 << level)])
         return np.minimum(common, self.limits[after]) * are_both
+
+    def shared_in(self, parts: np.ndarray) -> np.ndarray:
+        """What each sample takes from the one before it in its part."""
+        return self.shared(before_in(parts), np.arange(len(parts)))
+
+
+def folded(plan: Plan, prefixes: Prefixes) -> Plan:
+    """Each row in the order of the places, with what each sample takes from the one before it."""
+    if not len(plan.samples):
+        return replace(plan, shared=np.zeros(0, np.int32))
+    by_place = np.argsort(prefixes.places[plan.samples])
+    samples, rows = plan.samples[by_place], np.arange(plan.row_sizes.size).repeat(plan.row_sizes.ravel())[by_place]
+    by_row = stable_order(rows)
+    return replace(plan, samples=samples[by_row], shared=Tree(prefixes, samples).shared_in(rows)[by_row])
 
 
 def before_in(parts: np.ndarray) -> np.ndarray:

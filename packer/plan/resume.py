@@ -1,17 +1,14 @@
 """--from-step: what the present shards had trained before a step, and what is left to plan.
 
-If a step is to have as many samples as before, it keeps the very same. A full step does so by itself, since it takes
-the next samples of the seed's shuffle. But what the last two steps of an epoch hold depends on the number of ranks. So
-those are handed to the planner, and are stored, since the new shards may be replaced in turn before they run.
+If a step is to have as many samples as before, it keeps the very same, since it takes the next samples of the seed's
+shuffle. Only the short last two steps of an epoch depend on the ranks, so they are drawn for the run's first --dp.
 """
 
 from bisect import bisect_right
-from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
-from packer.arrays import offsets_of, stable_order
+from packer.arrays import common_length
 from packer.errors import PackerError, UsageError, plural
 from packer.model import Json, Plan
 from packer.plan.inputs import Epoch
@@ -26,24 +23,24 @@ class Past:
     def __init__(self, tokens: TokensFolder, step: int) -> None:
         self.shards = shards = _present_shards(tokens, step)
         self.step = step
-        self._is_remixed: bool = shards.resumed.get("remixed", False)
-        self._steps = _Steps(shards.plan(), shards.first_step)
-        self._edges = [*shards.epoch_starts, shards.end_step]
+        self._count, self._is_remixed = len(tokens), False
+        self._schedule = _schedule(shards.plan(), shards.first_step, self._count)
+        edges = [*shards.epoch_starts, shards.end_step]
         # The rest of the first epoch may have been dropped whole. Then no step is in it, but it is not over.
-        self.epoch = shards.first_epoch if step == shards.first_step else bisect_right(self._edges, step) - 1
-        self.epoch_starts = self._edges[: self.epoch + 1]
-        self.is_trained = self._trained(len(tokens))
+        self.epoch = shards.first_epoch if step == shards.first_step else bisect_right(edges, step) - 1
+        self.epoch_starts = edges[: self.epoch + 1]
+        self.is_trained = self._trained()
         # The settings that the run trained under. A plan that starts at this very step has not run.
         self._ran = next(settings for settings in reversed(shards.history) if settings["from_step"] != step)
 
     def trained_in_run(self) -> np.ndarray:
         """Of each sample, whether a run of one epoch has trained it. A new mixture goes on in that epoch."""
         self.epoch, self.epoch_starts = 0, [0]
-        return self._trained(len(self.is_trained))
+        return self._trained()
 
     def remix(self, is_trained: np.ndarray) -> None:
         """Go on with other tokens, which hold all that the run has trained."""
-        self.is_trained, self._last_steps, self._is_remixed = is_trained, [], True
+        self.is_trained, self._is_remixed = is_trained, True
 
     def carried_over(self, given: Json) -> Json:
         """The present settings that stay, since the user left them out. The two caps go as one."""
@@ -66,15 +63,9 @@ class Past:
                 f"{plural(self.epoch, 'epoch')}, and --epochs is {settings['epochs']}.",
                 f"To train on, pass --epochs {self.epoch + 1} or more. It counts from the start of the run.",
             )
-        kept = self._last_steps if _keeps_steps(self._ran, settings) else []
-        return [
-            Epoch(
-                number,
-                self.is_trained if number == self.epoch and self.is_trained.any() else None,
-                [last["samples"] for last in kept if last["epoch"] == number],
-            )
-            for number in range(self.epoch, settings["epochs"])
-        ]
+        first_dp = next((earlier["dp"] for earlier in self.shards.history if _keeps_steps(earlier, settings)), None)
+        first = Epoch(self.epoch, self.is_trained if self.is_trained.any() else None, first_dp)
+        return [first, *(Epoch(number, None, first_dp) for number in range(self.epoch + 1, settings["epochs"]))]
 
     def warnings(self, plan: Plan, settings: Json) -> list[str]:
         """What changes for the optimizer or for memory, though the user may not have meant it."""
@@ -91,8 +82,11 @@ class Past:
             caps = " ".join(flags_of({"batch_size": batch_size, "max_tokens": settings["max_tokens"]}))
             remedy = "" if rest else f" To keep that, run this command again with {caps}."
             warnings.append(f"a step now has {plural(now, 'sample')} over all ranks, where it had {before:,}.{remedy}")
-        elif _keeps_steps(ran, settings):
-            warnings += self._changed_steps(plan, settings["dp"])
+        elif _keeps_steps(ran, settings) and (step := self._first_changed_step(plan)) is not None:
+            warnings.append(
+                f"step {step} holds other samples than it did, and later ones may too. That happens if the new ranks "
+                "cannot split the short last steps of an epoch as they were. An epoch still trains each sample once."
+            )
         return warnings
 
     def manifest_entry(self) -> Json:
@@ -104,15 +98,15 @@ class Past:
             "trained_tokens": self._trained_tokens(),
             "continues": [*before, shards.fingerprint],
             "earlier_settings": shards.history,
-            "last_steps": self._last_steps,
-            "remixed": self._is_remixed,
+            "remixed": self._is_remixed or shards.resumed.get("remixed", False),
         }
 
-    def _trained(self, count: int) -> np.ndarray:
+    def _trained(self) -> np.ndarray:
         """Of each sample, whether the epoch that the run is in has trained it."""
-        shards = self.shards
+        shards, count = self.shards, self._count
         is_trained = shards.trained_before(count) if self.epoch == shards.first_epoch else np.zeros(count, bool)
-        is_trained[self._steps.samples(max(self.epoch_starts[-1], shards.first_step), self.step)] = True
+        start, end = np.searchsorted(self._schedule, [self.epoch_starts[-1] * count, self.step * count])
+        is_trained[self._schedule[start:end] % count] = True
         return is_trained
 
     def _trained_tokens(self) -> int:
@@ -123,46 +117,19 @@ class Past:
         by_step = np.concatenate([shards.step_trained_tokens(batch) for batch in rows])[first_rows]
         return before + int(by_step[(self.epoch_starts[-1] <= steps) & (steps < self.step)].sum())
 
-    @cached_property
-    def _last_steps(self) -> list[Json]:
-        """In the plan that ran, the last two steps of each epoch or phase that are to come, if they may be short."""
-        if self.shards.settings["from_step"] == self.step:  # these shards replaced it
-            return self.shards.manifest["resumed"]["last_steps"]
-        if self._ran["drop_last"] or not self._ran["batch_size"]:
-            return []
-        return [
-            {"epoch": bisect_right(self._edges, step) - 1, "step": step, "samples": self._steps.listed(step)}
-            for start, end in pairwise(sorted([*self._edges, *self.shards.phase_starts]))
-            for step in range(max(self.step, start), end)[-2:]
-        ]
-
-    def _changed_steps(self, plan: Plan, dp: int) -> list[str]:
-        steps = _Steps(plan, self.step)
-        for last in self._last_steps:
-            if steps.listed(last["step"]) not in ([], last["samples"]):
-                return [
-                    f"step {last['step']} holds other samples than it did, as others of its epoch may, since the short "
-                    f"steps at its end could not be split between {dp} ranks as they were. Each sample is still "
-                    "trained once an epoch."
-                ]
-        return []
+    def _first_changed_step(self, plan: Plan) -> int | None:
+        """Against the present shards, if they are those that ran."""
+        if self._is_remixed or self._ran is not self.shards.settings or self.step == self.shards.end_step:
+            return None
+        before = self._schedule[np.searchsorted(self._schedule, self.step * self._count) :]
+        now = _schedule(plan, self.step, self._count)
+        same = common_length(before, now)
+        return int(min(before[same], now[same])) // self._count if same < min(len(before), len(now)) else None
 
 
-class _Steps:
-    """The samples of a plan, step by step."""
-
-    def __init__(self, plan: Plan, first_step: int) -> None:
-        steps = plan.parts() // len(plan.row_sizes)
-        self._in_order, self._starts = plan.samples[stable_order(steps)], offsets_of(np.bincount(steps))
-        self._first_step = first_step
-
-    def samples(self, first: int, end: int) -> np.ndarray:
-        """Those of the steps from `first` and before `end`. A step outside the plan has none."""
-        start, stop = self._starts.take([first - self._first_step, end - self._first_step], mode="clip")
-        return self._in_order[start:stop]
-
-    def listed(self, step: int) -> list[int]:
-        return sorted(self.samples(step, step + 1).tolist())
+def _schedule(plan: Plan, first_step: int, count: int) -> np.ndarray:
+    """For each sample of each step, `step * count + sample`, in order."""
+    return np.sort((first_step + plan.parts() // len(plan.row_sizes)) * count + plan.samples)
 
 
 def _keeps_steps(before: Json, now: Json) -> bool:

@@ -11,66 +11,37 @@ The two classic methods work on plain ints, which beats NumPy at the size of a s
 
 from bisect import insort
 from collections.abc import Callable
+from functools import partial
 from heapq import heapify, heappop, heapreplace
-from typing import NamedTuple
 
 import numpy as np
 
 from packer.arrays import slices_of
-from packer.options import Method
+from packer.options import Planning
 from packer.plan.measures import heaviest_parts
-from packer.plan.swaps import level
 
 
-class Split(NamedTuple):
-    parts: np.ndarray
-    """The part of each item."""
-    ceilings: np.ndarray
-    """Each step's heaviest load before any swap. Later swaps that stay under it leave no step worse than kk or lpt."""
-
-
-def split_steps(costs: np.ndarray, step_sizes: np.ndarray, dp: int, max_items: int, method: Method) -> Split:
-    """Step s has the next `step_sizes[s]` items, and a part takes at most `max_items` of them."""
-    steps = len(step_sizes)
-    step_of = np.repeat(np.arange(steps), step_sizes)
+def split_steps(costs: np.ndarray, step_sizes: np.ndarray, max_items: int, settings: Planning) -> np.ndarray:
+    """The part of each item, before any swap. Step s has the next `step_sizes[s]` items."""
+    dp, step_of = settings.dp, np.arange(len(step_sizes)).repeat(step_sizes)
     if max_items == 1 or dp == 1:  # there is no choice
-        parts = step_of if dp == 1 else np.arange(len(costs))
-        return Split(parts, heaviest_parts(parts, costs, steps, dp))
-
-    def by_kk() -> Split:
-        return _split_each(costs, step_sizes, dp, lambda step: karmarkar_karp(step, dp, equal_size=True))
-
-    def by_lpt() -> Split:
-        return _split_each(costs, step_sizes, dp, lambda step: longest_first(step, dp, max_items))
-
-    if method != "best":
-        return by_kk() if method == "kk" else by_lpt()
-    kk, lpt = by_kk(), by_lpt()
-    lpt_is_better = lpt.ceilings < kk.ceilings
-    parts = np.where(lpt_is_better[step_of], lpt.parts, kk.parts)
-    parts = level(costs, parts, steps, dp, max_items, None)
-    return Split(parts, np.minimum(lpt.ceilings, kk.ceilings))
+        return step_of if dp == 1 else np.arange(len(costs))
+    methods = {"kk": partial(karmarkar_karp, equal_size=True), "lpt": partial(longest_first, max_items=max_items)}
+    if settings.method in methods:
+        return split_each(costs, step_sizes, dp, methods[settings.method])
+    kk, lpt = (split_each(costs, step_sizes, dp, method) for method in methods.values())
+    return np.where((heaviest_parts(lpt, costs, dp) < heaviest_parts(kk, costs, dp))[step_of], lpt, kk)
 
 
-def deal_evenly(lengths: np.ndarray, sizes: np.ndarray, count: int, max_tokens: int) -> np.ndarray:
-    """Split each run of `sizes` items into `count` rows, within the cap if swaps can. Rows are numbered throughout."""
-    rows, longest_rows = _split_each(lengths, sizes, count, lambda run: longest_first(run, count, None))
-    over = np.flatnonzero(longest_rows > max_tokens)
-    if len(over):
-        items = (longest_rows > max_tokens).repeat(sizes)
-        shifts = (count * (over - np.arange(len(over)))).repeat(sizes[over])  # as if these runs were all
-        rows[items] = shifts + level(lengths[items], rows[items] - shifts, len(over), count, None, None)
-    return rows
-
-
-def _split_each(costs: np.ndarray, sizes: np.ndarray, dp: int, split_one: Callable[[list[int]], list[int]]) -> Split:
-    parts = np.repeat(np.arange(len(sizes)) * dp, sizes)
+def split_each(costs: np.ndarray, sizes: np.ndarray, count: int, split: Callable[..., list[int]]) -> np.ndarray:
+    """Split each run of `sizes` items into `count` parts, which are numbered throughout."""
+    parts = np.repeat(np.arange(len(sizes)) * count, sizes)
     for run in slices_of(sizes):
-        parts[run] += split_one(costs[run].tolist())
-    return Split(parts, heaviest_parts(parts, costs, len(sizes), dp))
+        parts[run] += split(costs[run].tolist(), count)
+    return parts
 
 
-def longest_first(costs: list[int], count: int, max_items: int | None) -> list[int]:
+def longest_first(costs: list[int], count: int, max_items: int | None = None) -> list[int]:
     """LPT: each item, costliest first, joins the lightest of `count` parts that has fewer than `max_items` items."""
     order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
     parts = [0] * len(costs)

@@ -5,25 +5,23 @@ closer, and one that moves 3 is best: the 9 for the 6. To find it, lower the giv
 nearest two values of the two sides.
 """
 
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from packer.arrays import divide_up, places_in, sums_by
+from packer.arrays import places_in, sums_by
 
-# Up to this many slots in a part, every two of them are tried together; beyond it, a fresh sample in each round.
-_FULL_WIDTH = 12
-# Slots handled in one go: keeps the working arrays in the cache.
-_BLOCK = 1 << 14
 _ROUNDS = 64
-# So many rounds with no gain end the work on a step, and so many ways to pair the parts are tried in turn.
-_PATIENCE = 8
+_PAIRINGS = 8  # the ways to pair the parts, which take turns
 # A swap is of no account if it moves less than a load divided by this. Flops are large numbers, and such swaps
 # would go on for every round.
 _FINEST_DIVISION = 65536
-# A sort key in `nearest` has at most this many bits, so that no gap between two keys reaches _PAIR_BONUS.
-_KEY_BITS = 60
-_PAIR_BONUS = 1 << 62
+# Up to this many slots in a part, every two of them are tried together; beyond it, a fresh sample in each round.
+_FULL_WIDTH = 12
+_BLOCK = 1 << 16  # offers handled in one go, so that the working arrays stay in the cache
+_KEY_BITS = 60  # of a sort key in `nearest`, which leaves room to add to the gap between two
 
 
 class Cap(NamedTuple):
@@ -33,164 +31,111 @@ class Cap(NamedTuple):
     most: int
 
 
-class Swaps(NamedTuple):
-    """One swap for each pair of parts."""
-
-    givers: np.ndarray
-    takers: np.ndarray
-    moved: np.ndarray
-    """The cost that would move from giver to taker; 0 if no swap was found."""
-    given: np.ndarray
-    """The two slots that the giver would hand over. For a single item, its slot is named twice."""
-    taken: np.ndarray
-    """The taker's two slots, likewise."""
-
-    def only(self, which: np.ndarray) -> "Swaps":
-        return Swaps(*(field[which] for field in self))
-
-
-def level(
-    costs: np.ndarray, parts: np.ndarray, steps: int, dp: int, max_items: int | None, cap: Cap | None
-) -> np.ndarray:
-    """Swap items between the parts of each step. No step's heaviest part gets heavier, nor its lightest lighter."""
-    board = Board(costs, parts, steps * dp, max_items, cap)
-    loads = board.loads.reshape(steps, dp)  # a view, which follows the swaps
-    grain = int(np.gcd.reduce(costs))  # no swap moves less
-    ranges = np.ptp(loads, axis=1)
-    stalled = np.zeros(steps, np.int64)
-    active = np.arange(steps)
-    for turn in range(_ROUNDS):
-        active = active[(ranges[active] > grain) & (stalled[active] < min(_PATIENCE, dp))]
-        if not len(active):
-            break
-        heavy_first = np.argsort(-loads[active], axis=1, kind="stable") + active[:, None] * dp
-        heavy, light = opponents(dp, turn)
-        givers, takers = heavy_first[:, heavy].ravel(), heavy_first[:, light].ravel()
-        swaps = board.find(givers, takers, board.loads[givers] - board.loads[takers] - grain)
-        board.apply(swaps.only(swaps.moved > 0))
-
-        ranges_before = ranges[active]
-        ranges[active] = np.ptp(loads[active], axis=1)
-        narrowed = ranges[active] <= 0.75 * ranges_before
-        of_no_account = board.loads[heavy_first[:, 0]] // _FINEST_DIVISION
-        moved_enough = swaps.moved.reshape(len(active), -1).mean(axis=1) > of_no_account
-        stalled[active] = np.where(narrowed | moved_enough, 0, stalled[active] + 1)
-    return board.parts()
-
-
-def opponents(count: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
-    """Disjoint pairs of places, lower first. Turn 0 pairs the two ends, and later turns shift the pairing."""
-    pairings = min(count - 1, _PATIENCE)
-    stride = max(1, count // (4 * _PATIENCE))
-    shift = (turn % pairings) * stride
-    places = np.arange(count)
-    partners = (count - 1 - places - shift) % count
-    is_lower = places < partners
-    return places[is_lower], partners[is_lower]
-
-
 class Board:
     """Items in the slots of their parts. An empty slot holds -1 and costs nothing, so a swap with it is a move."""
 
-    def __init__(self, costs: np.ndarray, parts: np.ndarray, count: int, max_items: int | None, cap: Cap | None = None):
-        places = places_in(parts)
-        fullest = int(places.max()) + 1
-        if max_items:
-            filled = min(fullest, max_items)
-            width = min(filled + 2, max_items)
-        else:
-            # One crowded part must not widen all: its items past these slots stay where they are.
-            filled = min(fullest, 2 * len(parts) // count + 8)
-            width = filled + 2
-        movable = np.flatnonzero(places < filled)
+    def __init__(
+        self, costs: np.ndarray, parts: np.ndarray, max_items: int | None = None, cap: Cap | None = None
+    ) -> None:
+        places, count = places_in(parts), int(parts.max()) + 1
+        # One crowded part must not widen all: its items past these slots stay where they are.
+        self._width = width = min(int(places.max()) + 3, max_items or 2 * len(parts) // count + 10)
+        movable = np.flatnonzero(places < width)
         self._slots = np.full((count, width), -1)
         self._slots[parts[movable], places[movable]] = movable
-        self._first_parts = parts
-        # Index -1, an empty slot, finds the appended 0.
-        self._costs = np.append(costs, 0)
-        self._cap = Cap(np.append(cap.sizes, 0), cap.most) if cap else None
-        self._part_sizes = sums_by(parts, cap.sizes, count) if cap else np.zeros(0, np.int64)
+        # Index -1, an empty slot, finds what is appended.
+        self._parts, self._costs = np.append(parts, 0), np.append(costs, 0)
+        self._sizes = np.append(cap.sizes, 0) if cap else np.zeros_like(self._costs)
+        self._space = (cap.most if cap else 0) - sums_by(parts, self._sizes[:-1], count)
         self._random = np.random.default_rng(0)
         self.loads = sums_by(parts, costs, count)
+        self.grain = max(1, int(np.gcd.reduce(costs)))  # no swap moves less
 
     def parts(self) -> np.ndarray:
         """The part of each item, as the swaps have left it."""
-        parts = np.append(self._first_parts, 0)  # the empty slots write to this last entry
-        parts[self._slots] = np.arange(len(self._slots))[:, None]
-        return parts[:-1]
+        self._parts[self._slots] = np.arange(len(self._slots))[:, None]
+        return self._parts[:-1].copy()
 
-    def find(self, givers: np.ndarray, takers: np.ndarray, most: np.ndarray) -> Swaps:
-        """For each pair, a swap that moves from 1 to `most` of cost, and as near the middle of that as can be."""
-        count, width = len(most), self._slots.shape[1]
-        most = np.minimum(most, self.loads[givers] - 1)  # so that no part is emptied
-        if self._cap:
-            # The best swap may be over the cap, and would be in every round. Smaller aims, at random, find others.
-            halvings = self._random.integers(4, size=count) * self._random.integers(2, size=count)
-            most = divide_up(most, 2**halvings)
-        # The middle of 1 and `most` may be a half, so aims and misses are doubled. To move nothing misses by the aim.
-        aims = most + 1
-        misses = aims.copy()
-        best = Swaps(givers, takers, np.zeros_like(most), *np.zeros((2, count, 2), np.int64))
-        pairs_a_block = max(1, _BLOCK // width)
-        for choices in self._choices(width):
-            unsolved = np.flatnonzero(misses > 1)
-            for start in range(0, len(unsolved), pairs_a_block):
-                block = unsolved[start : start + pairs_a_block]
-                found = self._nearest_swaps(givers[block], takers[block], aims[block], choices)
-                miss = np.abs(2 * found.moved - aims[block])
-                better = miss < misses[block]
-                if self._cap:
-                    better &= self._larger_size_after(found) <= self._cap.most
-                pairs = block[better]
-                misses[pairs], best.moved[pairs] = miss[better], found.moved[better]
-                best.given[pairs], best.taken[pairs] = found.given[better], found.taken[better]
-        return best
+    def find(self, pairs: np.ndarray, most: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each pair, `size` slots of each side whose swap moves from 1 to `most` of cost, and near half of that.
 
-    def apply(self, swaps: Swaps) -> None:
+        `pairs` has a line of givers and one of takers. Returns the slots, and the cost, which is 0 if none was found.
+        """
+        most = np.minimum(most, self.loads[pairs[0]] - 1)  # so that no part is emptied
+        offers, chosen = self._offers(size), np.empty_like(pairs)
+        stride = _BLOCK // len(offers) + 1
+        for start in range(0, len(most), stride):
+            block = slice(start, start + stride)
+            costs = self._costs[self._slots[pairs[:, block]]]
+            ours, theirs = reduce(np.add, (costs[..., slots] for slots in offers.T))
+            # The middle of 1 and `most` may be a half, so all is doubled.
+            chosen[:, block] = nearest(2 * ours - most[block, None] - 1, 2 * theirs)
+        slots = pairs[..., None] * self._width + offers[chosen]
+        moved, size_moved = self._moved(self._costs, slots), self._moved(self._sizes, slots)
+        fits = (size_moved <= self._space[pairs[1]]) & (-size_moved <= self._space[pairs[0]])
+        return slots, moved * (fits & (moved > 0) & (moved <= most))
+
+    def swap(self, slots: np.ndarray) -> None:
         """Carry out swaps, of which no two may share a part."""
-        if self._cap:
-            size_moved = self._size_moved(swaps)
-            self._part_sizes[swaps.givers] -= size_moved
-            self._part_sizes[swaps.takers] += size_moved
-        ours, theirs = (swaps.givers[:, None], swaps.given), (swaps.takers[:, None], swaps.taken)
-        self._slots[ours], self._slots[theirs] = self._slots[theirs], self._slots[ours]
-        self.loads[swaps.givers] -= swaps.moved
-        self.loads[swaps.takers] += swaps.moved
+        pairs, signs = slots[..., 0] // self._width, np.array([[-1], [1]])
+        self.loads[pairs] += signs * self._moved(self._costs, slots)
+        self._space[pairs] -= signs * self._moved(self._sizes, slots)
+        self._slots.put(slots, self._slots.take(slots[::-1]))
 
-    def _choices(self, width: int) -> list[np.ndarray]:
-        """What a part may hand over, as lines of two slots: first each slot alone, then two different ones."""
-        slots = np.arange(width)
-        singles = np.column_stack([slots, slots])
-        if width < 3:
-            return [singles]
-        if width <= _FULL_WIDTH:
-            return [singles, np.argwhere(slots[:, None] < slots)]
-        first = self._random.integers(width, size=4 * width)
-        second = (first + self._random.integers(1, width, size=len(first))) % width
-        return [singles, np.column_stack([first, second])]
+    def _moved(self, values: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        given, taken = values[self._slots.take(slots)]
+        return (given - taken).sum(axis=1)
 
-    def _nearest_swaps(self, givers: np.ndarray, takers: np.ndarray, aims: np.ndarray, choices: np.ndarray) -> Swaps:
-        """For each pair, the swap among `choices` that moves closest to half its aim."""
-        ours, theirs = self._costs[self._slots[givers]], self._costs[self._slots[takers]]
-        first, second = choices.T
-        if first[0] != second[0]:  # two for two
-            ours, theirs = ours[:, first] + ours[:, second], theirs[:, first] + theirs[:, second]
-        our_choice, their_choice = nearest(2 * ours - aims[:, None], 2 * theirs)
-        pairs = np.arange(len(givers))
-        moved = ours[pairs, our_choice] - theirs[pairs, their_choice]
-        return Swaps(givers, takers, moved, choices[our_choice], choices[their_choice])
+    def _offers(self, size: int) -> np.ndarray:
+        """What a part may hand over, as lines of one slot or of two."""
+        slots = np.arange(self._width)
+        if size == 1 or self._width < 3:
+            return slots[:, None]
+        if self._width <= _FULL_WIDTH:
+            return np.argwhere(slots[:, None] < slots)
+        first = slots.repeat(4)
+        return np.column_stack([first, (first + self._random.integers(1, self._width, len(first))) % self._width])
 
-    def _larger_size_after(self, swaps: Swaps) -> np.ndarray:
-        size_moved = self._size_moved(swaps)
-        return np.maximum(self._part_sizes[swaps.givers] - size_moved, self._part_sizes[swaps.takers] + size_moved)
 
-    def _size_moved(self, swaps: Swaps) -> np.ndarray:
-        assert self._cap
-        ours = self._cap.sizes[self._slots[swaps.givers[:, None], swaps.given]]
-        theirs = self._cap.sizes[self._slots[swaps.takers[:, None], swaps.taken]]
-        first, second = (ours - theirs).T
-        is_two_for_two = swaps.given[:, 0] != swaps.given[:, 1]
-        return first + second * is_two_for_two
+def level(board: Board, dp: int, light_enough: int = 0) -> np.ndarray:
+    """Swap items between the parts of each step. No step's heaviest part gets heavier, nor its lightest lighter."""
+
+    def is_uneven(loads: np.ndarray) -> np.ndarray:
+        return (np.ptp(loads, axis=1) > board.grain) & (loads.max(axis=1) > light_enough)
+
+    for pairs in rounds(board.loads.reshape(-1, dp), is_uneven, patience=min(_PAIRINGS, dp)):
+        for size in 1, 2:
+            most = board.loads[pairs[0]] - board.loads[pairs[1]] - board.grain
+            slots, moved = board.find(pairs[:, most > 0], most[most > 0], size)
+            board.swap(slots[:, moved > 0])
+    return board.parts()
+
+
+def rounds(loads: np.ndarray, is_uneven: Callable[[np.ndarray], np.ndarray], patience: int) -> Iterator[np.ndarray]:
+    """For each round of swaps, the pairs of parts: a line of heavier ones, and a line of lighter ones of their steps.
+
+    The swaps must show in `loads`, of the shape (steps, dp). A step is given up after `patience` rounds in vain.
+    """
+    steps, dp = loads.shape
+    active, stalled = np.arange(steps), np.zeros(steps, np.int64)
+    for turn in range(_ROUNDS):
+        active = active[is_uneven(loads[active]) & (stalled[active] < patience)]
+        if not len(active):
+            return
+        before = loads[active]
+        heavy_first = np.argsort(-before, axis=1, kind="stable") + active[:, None] * dp
+        yield np.stack([heavy_first[:, places].ravel() for places in opponents(dp, turn)])
+        moved = np.abs(loads[active] - before).mean(axis=1) > before.max(axis=1) // _FINEST_DIVISION
+        narrowed = np.ptp(loads[active], axis=1) <= 0.75 * np.ptp(before, axis=1)
+        stalled[active] = np.where(moved | narrowed, 0, stalled[active] + 1)
+
+
+def opponents(count: int, turn: int) -> np.ndarray:
+    """Disjoint pairs of places, the lower in the first line. Turn 0 pairs the two ends, and later turns shift that."""
+    shift = turn % min(count - 1, _PAIRINGS) * max(1, count // (4 * _PAIRINGS))
+    places = np.arange(count)
+    partners = (count - 1 - places - shift) % count
+    return np.stack([places, partners])[:, places < partners]
 
 
 def nearest(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -198,26 +143,16 @@ def nearest(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
     Once both sides are sorted together, those two are neighbours.
     """
-    # A key is a value with a tag in its low bits: one bit that is set for their side, and the column below it.
-    # A plain sort of such keys is faster than argsort, and has no ties.
-    columns = np.arange(ours.shape[1])
-    tag_bits = len(columns).bit_length() + 1
-    their_bit = 1 << (tag_bits - 1)
-    keys = np.concatenate([ours, theirs], axis=1)
-    value_bits = max(int(keys.max()), -int(keys.min())).bit_length()
-    keys >>= max(0, value_bits + tag_bits - _KEY_BITS)  # huge values lose their last bits, which costs only precision
-    keys <<= tag_bits
-    keys |= np.concatenate([columns, columns + their_bit])
+    # A key is a value with its column in the low bits. A sort of such keys is faster than argsort, and has no ties.
+    keys, width = np.concatenate([ours, theirs], axis=1), ours.shape[1]
+    column_bits, value_bits = (2 * width).bit_length(), max(int(keys.max()), -int(keys.min())).bit_length()
+    keys >>= max(0, value_bits + column_bits - _KEY_BITS)  # huge values lose their last bits, which costs precision
+    keys <<= column_bits
+    keys |= np.arange(2 * width)
     keys.sort(axis=1)
-
-    # Only neighbours from different sides are a pair, so theirs are made the smallest gaps. In place, which is faster.
-    gaps = np.diff(keys >> tag_bits, axis=1)
-    bonus = keys[:, 1:] ^ keys[:, :-1]
-    bonus &= their_bit  # 0 for neighbours from one side
-    bonus *= _PAIR_BONUS // their_bit
-    gaps -= bonus
+    columns = keys & ((1 << column_bits) - 1)
+    gaps = np.diff(keys >> column_bits, axis=1)
+    gaps += ~np.diff(columns < width, axis=1) * (2 << _KEY_BITS)  # neighbours from one side are no pair
     lines, at = np.arange(len(keys)), gaps.argmin(axis=1)
-
-    tag_mask = (1 << tag_bits) - 1
-    one_tag, other_tag = keys[lines, at] & tag_mask, keys[lines, at + 1] & tag_mask
-    return np.minimum(one_tag, other_tag), np.maximum(one_tag, other_tag) - their_bit
+    one, other = columns[lines, at], columns[lines, at + 1]
+    return np.minimum(one, other), np.maximum(one, other) - width

@@ -7,14 +7,11 @@ What seating leaves is closed by swapping items, which may make a step a little 
 `seats[step, rank]` is the part that the rank runs in that step.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from packer.arrays import divide_up
-from packer.options import MAX_IDLE_PERCENT
-from packer.plan.measures import default_max_spread, idle
-from packer.plan.swaps import Board, nearest, opponents
+from packer.options import MAX_IDLE_PERCENT, Planning
+from packer.plan.measures import costs_of, default_max_spread, idle
+from packer.plan.swaps import Board, opponents
 
 _ROUNDS = 400
 _PATIENCE = 32
@@ -22,159 +19,88 @@ _PARTS_A_ROUND = 2048
 _FEWEST_STEPS_A_ROUND = 16
 
 
-class Leeway(NamedTuple):
-    """How heavy swaps may make a part of each step, for the sake of the totals. 0 keeps a step's parts as they are."""
-
-    to_equalize: np.ndarray
-    """If that brings the totals to within `token_cost` of each other."""
-    to_pass: np.ndarray
-    """If the plan would otherwise fail `packer check`, and then passes."""
-    token_cost: int
-    across_steps: bool
-    """Whether an item may move to another step."""
-
-
-class _Aim(NamedTuple):
-    ceilings: np.ndarray
-    max_spread: int
-    max_idle: float
-
-
-def assign_ranks(board: Board, dp: int, leeway: Leeway | None) -> np.ndarray:
+def assign_ranks(board: Board, settings: Planning, ceilings: np.ndarray) -> np.ndarray:
     """The part of each item, with the parts of every step seated so that the totals are even.
 
-    With `leeway`, items are swapped too. Even steps come first: a step's heaviest load rises only as `leeway` says.
+    Even steps come first. A part may rise to its step's ceiling only if the totals then come out equal, and over it
+    only if the plan would otherwise fail `packer check`. A ceiling of 0 keeps a step's parts as they are.
     """
-    loads = board.loads.reshape(-1, dp)  # a view, which follows the swaps
-    seats = _first_seats(loads)
-    if leeway is None or len(seats) == 1:
-        return _seated_parts(board, seats)
+    loads = board.loads.reshape(-1, settings.dp)  # a view, which follows the swaps
+    seats, one_token = _first_seats(loads), int(costs_of([settings.pad_to], settings.cost, settings.hidden_size)[0])
 
-    # At first, no step may get heavier. That result stands unless heavier steps reach one of the two aims.
-    heaviest = loads.max(axis=1)
-    spread = _even_out(board, seats, np.minimum(leeway.to_equalize, heaviest), leeway.across_steps, leeway.token_cost)
-    with_no_rise = _seated_parts(board, seats)
+    def seated() -> np.ndarray:
+        return np.argsort(seats.ravel())[board.parts()]
 
-    # A plan that is within the limit on idle stays within it.
-    max_idle = MAX_IDLE_PERCENT if idle(loads) <= MAX_IDLE_PERCENT else np.inf
-    equal = _Aim(leeway.to_equalize, leeway.token_cost, max_idle)
-    passing = _Aim(leeway.to_pass, max(leeway.token_cost, default_max_spread(int(loads.sum()), dp)), MAX_IDLE_PERCENT)
-    for aim in equal, passing:
-        if spread <= aim.max_spread:
-            continue
-        # Small rises first, until they would be ample.
-        rise = max(1, (spread - aim.max_spread) // (4 * len(seats)))
-        while True:
-            ceilings = np.minimum(aim.ceilings, heaviest + rise)
-            reached = _even_out(board, seats, ceilings, leeway.across_steps, aim.max_spread) <= aim.max_spread
-            if reached and idle(loads) <= aim.max_idle:
-                return _seated_parts(board, seats)
-            if reached or rise > 2 * spread or (ceilings == aim.ceilings).all():
-                break
-            rise *= 4
+    if settings.method != "best" or len(seats) == 1:
+        return seated()
+    is_packed, everything = settings.batch_size is None, int(loads.sum())
+    spread = _even_out(board, seats, np.minimum(ceilings, loads.max(axis=1)), one_token, is_packed)
+    with_no_rise = seated()
+    aims = [(ceilings, one_token, MAX_IDLE_PERCENT if idle(loads) <= MAX_IDLE_PERCENT else np.inf)]
+    if settings.cost == "tokens":  # the check limits no other spread
+        highest = min(settings.max_tokens or everything, everything) if is_packed else everything
+        passing = max(one_token, default_max_spread(everything, settings.dp))
+        aims.append((np.where(ceilings, highest, 0), passing, MAX_IDLE_PERCENT))
+    for risen, goal, max_idle in aims:
+        if spread > goal and _even_out(board, seats, risen, goal, is_packed) <= goal and idle(loads) <= max_idle:
+            return seated()
     return with_no_rise
 
 
 def _first_seats(loads: np.ndarray) -> np.ndarray:
     """The most uneven steps go first, and each gives its heaviest part to the rank that is lightest so far."""
     steps, dp = loads.shape
-    heavy_first = np.argsort(-loads, axis=1, kind="stable") + np.arange(steps)[:, None] * dp
-    sorted_loads = loads.ravel()[heavy_first]
-    ranges = np.ptp(loads, axis=1)
-    uneven_steps = np.argsort(-ranges, kind="stable")[: np.count_nonzero(ranges)]
-    seats = heavy_first.copy()
-    totals = np.zeros(dp, np.int64)
-    for step in uneven_steps.tolist():
+    seats = np.argsort(-loads, axis=1, kind="stable") + np.arange(steps)[:, None] * dp
+    sorted_loads, ranges, totals = loads.ravel()[seats], np.ptp(loads, axis=1), np.zeros(dp, np.int64)
+    for step in np.argsort(-ranges, kind="stable")[: np.count_nonzero(ranges)].tolist():
         light_first = totals.argsort(kind="stable")
-        seats[step][light_first] = heavy_first[step]
+        seats[step][light_first] = seats[step].copy()
         totals[light_first] += sorted_loads[step]
     return seats
 
 
-def _seated_parts(board: Board, seats: np.ndarray) -> np.ndarray:
-    """The part of each item, renumbered as `step * dp + rank`."""
-    seat_of_part = np.argsort(seats.ravel(), kind="stable")
-    return seat_of_part[board.parts()]
-
-
-def _even_out(board: Board, seats: np.ndarray, ceilings: np.ndarray, across_steps: bool, goal: int) -> int:
+def _even_out(board: Board, seats: np.ndarray, ceilings: np.ndarray, goal: int, across_steps: bool) -> int:
     """Bring the spread down to `goal`, in place, with no part rising over its step's ceiling. Returns the spread.
 
-    In each round, heavy ranks are paired with light ones, and trade in a few steps: seats and items by turns.
+    In each round, heavy ranks are paired with light ones. Each pair trades in a few steps: by turns seats, one item
+    and two. With `across_steps`, some items come from another step.
     """
-    steps, dp = seats.shape
-    random = np.random.default_rng(0)
-    totals = board.loads[seats].sum(axis=0)
+    (steps, dp), loads, random = seats.shape, board.loads, np.random.default_rng(0)
+    totals = loads[seats].sum(axis=0)
     steps_a_round = min(steps, max(_FEWEST_STEPS_A_ROUND, _PARTS_A_ROUND // dp))
     # In a long plan, few steps have a part far under their ceiling, and a draw from all would miss them.
-    slack = ceilings - board.loads[seats].min(axis=1)
-    slackest = np.argsort(-slack, kind="stable")[: 2 * steps_a_round]
+    slackest = np.argsort(loads[seats].min(axis=1) - ceilings, kind="stable")[: 2 * steps_a_round]
     closest, stalled = np.inf, 0
     for turn in range(_ROUNDS):
         if np.ptp(totals) <= goal or stalled == min(_PATIENCE, steps * dp):
             break
-        heavy_first = np.argsort(-totals, kind="stable")
-        heavy, light = (heavy_first[places] for places in opponents(dp, turn // 2))
-        gaps = totals[heavy] - totals[light]
-        drawn = random.choice(slackest if random.random() < 0.5 else steps, steps_a_round, replace=False)
-        if turn % 2 == 0:
-            moved = _trade_seats(board.loads, seats, drawn, heavy, light, gaps)
+        ranks = np.argsort(-totals, kind="stable")[opponents(dp, random.choice([0, turn]))]
+        drawn = random.choice(slackest if turn % 2 else steps, (steps_a_round, 1), replace=False)
+        gaps, pairs = totals[ranks[0]] - totals[ranks[1]], seats[drawn, ranks[:, None]]
+        moved = loads[pairs[0]] - loads[pairs[1]]  # for each step (line) and pair of ranks (column)
+        if size := turn % 3:
+            if across_steps and turn % 4 == 3:
+                pairs[0] = np.roll(pairs[0], 1, axis=0)
+            most = np.minimum(gaps, 2 * (ceilings[drawn] - loads[pairs[1]]) - 1)
+            slots, moved = board.find(pairs.reshape(2, -1), most.ravel(), size)
+            moved = moved.reshape(most.shape)
+            moved *= loads[pairs[1]] + moved <= ceilings[drawn]
+        is_made = _closing(moved, gaps)
+        if size:
+            board.swap(slots[:, is_made.ravel()])
         else:
-            from_other_steps = across_steps and turn % 4 == 3
-            sources = random.choice(steps, steps_a_round, replace=False) if from_other_steps else drawn
-            givers, takers = seats[sources][:, heavy].T, seats[drawn][:, light].T
-            moved = _trade_items(board, givers, takers, ceilings[drawn], gaps)
-        totals[heavy] -= moved
-        totals[light] += moved
+            seats[drawn, ranks[:, None]] = np.where(is_made, pairs[::-1], pairs)
+        totals[ranks] += np.outer([-1, 1], (moved * is_made).sum(axis=0))
 
         distance = np.abs(totals - totals.sum() // dp).sum()
-        if distance < 0.99 * closest:
-            closest, stalled = distance, 0
-        else:
-            stalled += 1
+        closest, stalled = (distance, 0) if distance < 0.99 * closest else (closest, stalled + 1)
     return int(np.ptp(totals))
 
 
-def _trade_seats(
-    loads: np.ndarray, seats: np.ndarray, steps: np.ndarray, heavy: np.ndarray, light: np.ndarray, gaps: np.ndarray
-) -> np.ndarray:
-    """Let each pair of ranks change seats in up to two of `steps`. Returns the cost that each pair moved."""
-    # What a change of seats would move, for each pair (line) and step (column).
-    differences = (loads[seats[steps][:, heavy]] - loads[seats[steps][:, light]]).T
-    # One step is picked from each half, so that together they move half the gap. A padding 0 stands for no step.
-    half = divide_up(len(steps), 2)
-    early, late = np.zeros((2, len(gaps), half + 1), np.int64)
-    early[:, :half] = differences[:, :half]
-    late[:, : len(steps) - half] = differences[:, half:]
-    early_pick, late_pick = nearest(2 * early, gaps[:, None] - 2 * late)
-    pairs = np.arange(len(gaps))
-    moved = early[pairs, early_pick] + late[pairs, late_pick]
-
-    # A trade that only mirrors the gap is taken too: it opens other trades.
-    is_useful = (moved >= 0) & (moved <= gaps)
-    for candidates, pick in (steps[:half], early_pick), (steps[half:], late_pick):
-        trading = is_useful & (pick < len(candidates))
-        picked_steps = candidates[pick[trading]]
-        ours, theirs = (picked_steps, heavy[trading]), (picked_steps, light[trading])
-        seats[ours], seats[theirs] = seats[theirs], seats[ours]
-    return moved * is_useful
-
-
-def _trade_items(
-    board: Board, givers: np.ndarray, takers: np.ndarray, ceilings: np.ndarray, gaps: np.ndarray
-) -> np.ndarray:
-    """Swap items in the steps (columns) of each pair of ranks (lines). Returns the cost that each pair moved."""
-    gaps = gaps[:, None]
-    most = np.minimum(gaps, ceilings - board.loads[takers])
-    swaps = board.find(givers.ravel(), takers.ravel(), most.ravel())
-    moved = swaps.moved.reshape(most.shape)
-    is_found = moved > 0
-
-    # As many swaps as stay within half the gap, or else the one that comes closest to it.
-    is_chosen = is_found & (2 * moved.cumsum(axis=1) <= gaps)
-    misses = np.where(is_found, np.abs(2 * moved - gaps), gaps + 1)
-    with_none = np.flatnonzero(~is_chosen.any(axis=1))
-    closest = misses[with_none].argmin(axis=1)
-    is_chosen[with_none, closest] = is_found[with_none, closest]
-    board.apply(swaps.only(is_chosen.ravel()))
-    return (moved * is_chosen).sum(axis=1)
+def _closing(moved: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """Of each pair's trades, as many as stay within half its gap, or else the one that comes closest to that."""
+    is_useful = (moved > 0) & (moved <= gaps)  # one that only mirrors the gap opens other trades
+    is_made = is_useful & (2 * (moved * is_useful).cumsum(axis=0) <= gaps)
+    closest = np.where(is_useful, np.abs(2 * moved - gaps), gaps + 1).argmin(axis=0), np.arange(len(gaps))
+    is_made[closest] |= is_useful[closest] & ~is_made.any(axis=0)
+    return is_made

@@ -13,7 +13,6 @@ as they finish. A consumer, such as the reward model, draws lines whose columns 
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from packer.errors import wrong_argument
 from packer.options import Count, Index
 from packer.rl.partition import as_lengths, get_seqlen_balanced_partitions
 
-_DEFAULT_LENGTH_COLUMNS = dict.fromkeys(
+_LENGTH_COLUMNS = dict.fromkeys(
     ["ref_log_prob", "actor_log_prob", "reward_scores", "actor_train"], ("prompt_length", "response_length")
 )
 
@@ -65,9 +64,10 @@ class TransferDock:
         self._size = checked("prompts_num", prompts_num, Count) * self._group_size
         seed = checked("seed", seed, Index)
         self._consumers = {name: _Consumer(name, self._size, seed) for name in _names("consumers", consumers)}
-        self._length_columns = {name: list(columns) for name, columns in _DEFAULT_LENGTH_COLUMNS.items()}
-        for name, columns in _entries("length_columns", {} if length_columns is None else length_columns):
-            self._length_columns[name] = _names(f"length_columns[{name!r}]", columns)
+        given = {} if length_columns is None else checked("length_columns", length_columns, dict[str, Any])
+        self._length_columns = {
+            name: _names(f"length_columns[{name!r}]", columns) for name, columns in (_LENGTH_COLUMNS | given).items()
+        }
         self._columns: dict[str, dict[int, Any]] = {}
         self._lock = threading.Lock()
 
@@ -78,7 +78,10 @@ class TransferDock:
             raise ValueError(f"Index {max(places)} is out of range: the dock holds {self._size} experiences.")
         if len(set(places)) < len(places):
             raise ValueError("indexes names an experience twice.")
-        columns = {column: _listed(column, values) for column, values in _entries("data", data)}
+        try:  # a dict, or anything like one, such as a TensorDict
+            columns = {column: list(values) for column, values in data.items()}
+        except (AttributeError, TypeError):
+            raise wrong_argument("data", data, "a mapping from names to lists") from None
         for column, values in columns.items():
             if len(values) != len(places):
                 raise ValueError(f"Column {column!r} has {len(values)} values for {len(places)} indexes.")
@@ -115,7 +118,7 @@ class TransferDock:
             )
         if count > self._size:
             raise ValueError(f"count is {count}, but the dock holds only {self._size} experiences.")
-        target = None if target_seq_len is None else _finite("target_seq_len", target_seq_len)
+        target = None if target_seq_len is None else checked("target_seq_len", _unwrapped(target_seq_len), float)
         if is_balanced and consumer not in self._length_columns:
             raise ValueError(f"A balanced draw needs the lengths of {consumer!r}: name its columns in length_columns.")
 
@@ -209,24 +212,3 @@ def _names(argument: str, names: Iterable[str]) -> list[str]:
     if not listed:
         raise wrong_argument(argument, names, "a list of one or more names")
     return listed
-
-
-def _entries(argument: str, mapping: Any) -> Iterable[tuple[str, Any]]:
-    """Of a dict, or of anything like one, such as a TensorDict."""
-    if not hasattr(mapping, "items"):
-        raise wrong_argument(argument, mapping, "a mapping from names to lists")
-    return mapping.items()
-
-
-def _listed(column: str, values: Any) -> list[Any]:
-    try:
-        return list(values)
-    except TypeError:
-        raise wrong_argument(f"data[{column!r}]", values, "a list with one value for each index") from None
-
-
-def _finite(argument: str, number: Any) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(number):
-            return float(number)
-    raise wrong_argument(argument, number, "a finite number")

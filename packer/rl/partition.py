@@ -1,6 +1,7 @@
 """Balanced partitions for RL trainers, by the same code that splits a step."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from packer.arrays import divide_up, slices_of, stable_order, sums_by
 from packer.options import Count
 from packer.plan.measures import MAX_TOTAL_COST
 from packer.plan.splitting import karmarkar_karp, longest_first
-from packer.plan.swaps import Cap, level
+from packer.plan.swaps import Board, Cap, level
 
 # Up to this many lengths, swaps from a second start are cheap enough to try in any case.
 _SHORT_LIST = 2000
@@ -34,63 +35,50 @@ def get_seqlen_balanced_partitions(seqlen_list: Iterable[Any], k_partitions: int
 
 def _split(lengths: np.ndarray, count: int, equal_size: bool) -> np.ndarray:
     """The part of each length."""
-    real = len(lengths)
-    max_items, blanks, cap = None, 0, None
-    if equal_size:
-        # Blanks of length 0 make the sizes equal. With at most one in a part, the real sizes differ by at most one.
-        max_items = divide_up(real, count)
-        blanks = max_items * count - real
-        lengths = np.append(np.zeros(blanks, np.int64), lengths)
-    if blanks:
-        is_blank = np.arange(len(lengths)) < blanks
-        cap = Cap(is_blank.astype(np.int64), 1)
+    fewest, max_items = (len(lengths) // count, divide_up(len(lengths), count)) if equal_size else (1, None)
+    at_least_fewest = Cap(np.full(len(lengths), -1), -fewest)
 
     def heaviest(parts: np.ndarray) -> int:
         return int(sums_by(parts, lengths, count).max())
 
-    def keeps_blanks_apart(parts: np.ndarray) -> bool:
-        return len(set(parts[:blanks].tolist())) == blanks
+    def levelled(parts: np.ndarray) -> np.ndarray:
+        return level(Board(lengths, parts, max_items, at_least_fewest), count)
 
     # On a long list, swaps from a start that costs one sort mostly reach the lower bound, which nothing can beat.
-    parts = level(lengths, _back_and_forth(lengths, count), 1, count, max_items, cap)
-    if heaviest(parts) > _lightest_possible(lengths, count, max_items):
+    parts = levelled(_back_and_forth(lengths, count))
+    if heaviest(parts) > _lightest_possible(lengths, count, fewest):
         costs = lengths.tolist()
-        kk, lpt = np.array(karmarkar_karp(costs, count, equal_size)), np.array(longest_first(costs, count, max_items))
-        start = min(filter(keeps_blanks_apart, [kk, lpt]), key=heaviest)
-        if heaviest(start) < heaviest(parts) or real <= _SHORT_LIST:
-            parts = min(parts, level(lengths, start, 1, count, max_items, cap), key=heaviest)
-    return parts[blanks:]
+        starts = np.array([karmarkar_karp(costs, count, equal_size), longest_first(costs, count, max_items)])
+        start = min((start for start in starts if np.bincount(start).min() >= fewest), key=heaviest)
+        if heaviest(start) < heaviest(parts) or len(lengths) <= _SHORT_LIST:
+            parts = min(parts, levelled(start), key=heaviest)
+    return parts
 
 
 def _back_and_forth(costs: np.ndarray, count: int) -> np.ndarray:
     """Deal the items, costliest first, to parts 0 to `count` - 1, then back from the last part, and so on."""
-    there_and_back = np.concatenate([np.arange(count), np.arange(count)[::-1]])
-    rounds = len(costs) // len(there_and_back) + 1
-    costliest_first = stable_order(costs)[::-1]
+    laps, places = np.divmod(np.arange(len(costs)), count)
     parts = np.empty_like(costs)
-    parts[costliest_first] = np.tile(there_and_back, rounds)[: len(costs)]
+    parts[stable_order(costs)[::-1]] = np.where(laps % 2, count - 1 - places, places)
     return parts
 
 
-def _lightest_possible(lengths: np.ndarray, count: int, max_items: int | None) -> int:
+def _lightest_possible(lengths: np.ndarray, count: int, fewest: int) -> int:
     """A lower bound on the heaviest part: the mean, or the longest item with the shortest company."""
     grain = max(1, int(np.gcd.reduce(lengths)))  # every load is a multiple of it
     mean = divide_up(int(lengths.sum()), count * grain) * grain
-    others = max_items - 1 if max_items else 0
-    company = int(np.partition(lengths, others)[:others].sum()) if others else 0
+    company = int(np.partition(lengths, fewest - 1)[: fewest - 1].sum())
     return max(mean, int(lengths.max()) + company)
 
 
 def as_lengths(name: str, values: Iterable[Any]) -> np.ndarray:
     """A flat int64 array from a list, an array or a tensor of whole numbers that are at least 0."""
-    try:
+    array = np.array(None)
+    with suppress(TypeError, ValueError):
         array = np.array(values.tolist() if hasattr(values, "tolist") else list(values))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a flat sequence of whole numbers.") from error
     if array.ndim != 1 or array.dtype.kind not in "iuf":
         raise ValueError(f"{name} must be a flat sequence of whole numbers.")
-    is_length = (array >= 0) & (array == np.floor(array))
-    wrong = np.flatnonzero(~is_length)
+    wrong = np.flatnonzero((array < 0) | (array != np.floor(array)))
     if len(wrong):
         raise ValueError(f"{name}[{wrong[0]}] is {array[wrong[0]]}; it must be a whole number of at least 0.")
     if array.sum(dtype=float) > MAX_TOTAL_COST:

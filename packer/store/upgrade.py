@@ -49,7 +49,7 @@ def upgraded(kind: str, stored: Json) -> Json:
     if kind == "shards" and today["resumed"]:
         first_step = today["epoch_starts"][today["resumed"]["epoch"]]
         trained = sum(today["trained_tokens_by_step"][first_step : today["settings"]["from_step"]])
-        today["resumed"] = {"last_steps": [], "trained_tokens": trained} | today["resumed"]
+        today["resumed"] = {"trained_tokens": trained} | today["resumed"]
         earlier = today["resumed"]["earlier_settings"]
         today["resumed"]["earlier_settings"] = [_filled(settings, LACKED[kind]["settings"]) for settings in earlier]
     return today

@@ -28,10 +28,10 @@ def forgetting_a_group(epoch):
     return epoch._replace(is_trained=is_trained)
 
 
-def one_step_further(real, past, count):
+def one_step_further(real, past):
     further = copy(past)
     further.step += 1
-    return real(further, count)
+    return real(further)
 
 
 WRONG_WRITERS = {

@@ -144,10 +144,9 @@ def test_short_steps_that_the_new_ranks_cannot_share_are_made_anew_with_a_warnin
     out = tmp_path / "packed"
     packer.balance(out, dp=2, batch_size=4, max_tokens=40)
     before = steps_in(out)
-    for _ in range(2):  # the second time too, the steps are held against those that ran
-        (warning,) = packer.balance(out, dp=4, batch_size=2, max_tokens=40, from_step=1)["warnings"]
-        assert warning.startswith("step 2 holds other samples than it did") and steps_in(out)[1] == before[1]
-        assert_sound(out)
+    (warning,) = packer.balance(out, dp=4, batch_size=2, max_tokens=40, from_step=1)["warnings"]
+    assert warning.startswith("step 2 holds other samples than it did") and steps_in(out)[1] == before[1]
+    assert_sound(out)
     packer.balance(out, dp=2, batch_size=4, max_tokens=40, from_step=1)
     assert {0: before[0]} | steps_in(out) == before
 

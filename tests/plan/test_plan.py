@@ -161,7 +161,7 @@ def test_the_rest_of_an_epoch_keeps_its_steps_though_its_blocks_differ(monkeypat
     lengths = chat_lengths(503)
     steps = steps_of(plan_of(lengths, dp=3, batch_size=4))
     is_trained = np.isin(np.arange(503), list(set().union(*steps[:5])))
-    epoch = Epoch(0, is_trained, [sorted(step) for step in steps[-2:]])
+    epoch = Epoch(0, is_trained, first_dp=3)
     assert steps_of(make_plan(Samples(lengths), Planning(dp=2, batch_size=6), epoch)) == steps[5:]
 
 
@@ -210,6 +210,12 @@ def test_packing_by_flops_evens_the_flops():
     flops = costs_of(lengths, "flops", DEFAULTS.hidden_size)
     by_tokens, by_flops = (step_loads(plan_of(lengths, max_tokens=8192, cost=c), flops) for c in ("tokens", "flops"))
     assert idle(by_flops) <= min(0.5, idle(by_tokens))
+
+
+def test_the_work_of_images_takes_no_row_over_the_cap():
+    lengths = chat_lengths(300)
+    samples = Samples(lengths, image_work=chat_lengths(300, seed=1))
+    assert step_loads(make_plan(samples, Planning(dp=4, max_tokens=8192)), lengths).max() <= 8192
 
 
 def test_packing_finds_the_only_samples_that_can_share_a_row():

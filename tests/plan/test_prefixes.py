@@ -149,14 +149,16 @@ def test_what_is_computed_is_even_between_eight_ranks(tools, caps, cost):
     assert summary["idle_percent"][cost] < 0.5 and summary["saved_percent"] > 50
 
 
-def test_with_both_caps_the_prefixes_that_cuts_repeat_are_evened_out_too(tools):
-    summary = shared(tools, dp=8, batch_size=32, max_tokens=900)
-    assert summary["rows"] > 8 * summary["steps"] and summary["idle_percent"]["tokens"] < 2.5
+@pytest.mark.parametrize("cost", ["tokens", "flops"])
+def test_with_both_caps_the_prefixes_that_cuts_repeat_are_evened_out_too(tools, cost):
+    summary = shared(tools, dp=8, batch_size=32, max_tokens=900, cost=cost, hidden_size=256)
+    assert summary["rows"] > 8 * summary["steps"] and summary["idle_percent"][cost] < 2.5
+    assert summary["saved_percent"] > 50
 
 
 def test_under_max_tokens_a_step_is_full_and_a_random_draw(tools, monkeypatch):
     monkeypatch.setattr(planner, "BLOCK_ITEMS", 300)
-    assert shared(tools, dp=4, max_tokens=800, epochs=2)["fill_percent"] > 90
+    assert shared(tools, dp=4, max_tokens=800, epochs=2)["fill_percent"] > 92
     has_tools = np.array([sample["no_loss_spans"][0][1] > 100 for sample in read_samples(tools)])
     assert all(0.2 < has_tools[list(step)].mean() < 0.8 for step in steps_of(tools).values())
 

@@ -17,7 +17,7 @@ FLOPS = {"cost": "flops", "hidden_size": 8}
 UNEVEN = {
     "equal lengths": ([20] * 162, {"dp": 8}, r"--batch-size 5 --drop-last` \(which leaves out 2 samples\) or .*--dp 6"),
     "a long sample": ([10] * 800 + [500], {"dp": 4}, "--dp 4 --max-tokens 500`"),
-    "a huge sample": ([10] * 64 + [600], {"dp": 8}, "Sample 64 alone has 600 tokens.*--dp 2"),
+    "a huge sample": ([10] * 64 + [600], {"dp": 8}, "smaller --max-length; the longest has 600 tokens"),
     "nothing helps": ([10, 10, 10, 900], {"dp": 2, "batch_size": 2}, "None of the other flags"),
     "one sample a rank": (MIXED, {"dp": 8, "batch_size": 1}, r"--dp 8 --batch-size \d`"),
     "groups": (MIXED, {"dp": 4, "batch_size": 4, "group_by": "g"}, r"--batch-size \d+ --group-by g`"),
