@@ -35,7 +35,7 @@ from packer.workers import in_parallel
 
 WORK = ".packer-work"
 READY = "ready"
-JOURNAL = "journal.json"  # what releases up to format 2 left in place of ready/
+JOURNAL = "journal.json"  # up to format 2, it named the job's folder that was ready
 OUTPUTS = ("rejected.jsonl", "shards", "tokenizer", "tokens")
 
 
@@ -163,8 +163,11 @@ def _working_in(work: Path) -> Iterator[None]:
             for path in work.glob(pattern):
                 require_no_link(path, f"Remove {path}.")
         if (work / JOURNAL).exists():
-            cause = f"{work.parent}: an earlier release of packer stopped while it moved its output into place."
-            raise PackerError(cause, f"Run `packer check` of that release, or remove {work} and make the output again.")
+            journal = (work / JOURNAL).read_bytes()
+            for folder in work.glob("*/new"):
+                if f'"job": "{folder.parent.name}"'.encode() in journal:
+                    folder.parent.rename(work / READY)
+            (work / JOURNAL).unlink()
         Stage(work.parent, work / READY)._finish()
         yield
 

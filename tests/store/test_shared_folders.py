@@ -60,10 +60,14 @@ def test_a_stopped_run_moves_only_packers_names_into_place(command):
     assert {Path("groups", name).read_text() for name in ("train.py", "train/notes")} == {"mine"}
 
 
-def test_what_a_release_was_moving_into_place_is_refused():
+def test_what_a_release_was_moving_into_place_is_moved():
+    expected = run("stats groups")
     write("groups/.packer-work/journal.json", json.dumps({"job": "tokenize", "names": ["tokens"]}))
-    for command in ("stats groups", TOKENIZE):
-        assert "an earlier release of packer stopped" in refusal(command)
+    write("groups/.packer-work/balance/new/shards/half", "of a run that was killed earlier")
+    Path("groups/.packer-work/tokenize/new").mkdir(parents=True)
+    Path("groups/tokens").rename("groups/.packer-work/tokenize/new/tokens")
+    assert run("stats groups") == expected and expected["status"] == 0
+    assert not Path("groups/shards/half").exists()
 
 
 def test_a_stopped_export_moves_only_that_export_into_place():
