@@ -116,6 +116,8 @@ def _with_advice(detail: str, way_out: str, candidates: dict[str, Any], wanted: 
 
 def _column_for(path: str, value: Any) -> str | None:
     name = COLUMN_OF.get(IN_METADATA.sub("", plain_key(path)))
+    if not name and LIKE_A_PROMPT.search(path.lower().rpartition(".")[2]):
+        name = "prompt"
     if name != "messages":
         return name if isinstance(value, str) else None
     messages = as_message_list(value) or []

@@ -217,18 +217,18 @@ class TokensFolder:
         self.fingerprint = fingerprint([*checksums, self.manifest["rejected_checksum"]])
         self.starts = offsets_of([file["samples"] for file in self.files])  # the id of each file's first sample
         self.has_tokenizer = (root / "tokenizer").exists()  # a part of the folder may have been copied alone
-        self.passed: set[tuple] = set()  # for map_verified
+        self._passed: set[tuple] = set()  # for map_verified
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def verify(self, index: int) -> None:
-        map_verified(self.path, self.files[index], self.passed)
+        map_verified(self.path, self.files[index], self._passed)
 
     def batch(self, index: int, verified: bool = True) -> pa.RecordBatch:
         """All the samples of one file."""
         file = self.files[index]
-        batches = map_verified(self.path, file, self.passed) if verified else map_stream(listed_path(self.path, file))
+        batches = map_verified(self.path, file, self._passed) if verified else map_stream(listed_path(self.path, file))
         if [batch.num_rows for batch in batches] != [file["samples"]]:
             raise PackerError(
                 f"{self.path / file['name']}: does not hold the {file['samples']:,} samples that the manifest lists.",

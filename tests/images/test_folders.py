@@ -39,7 +39,7 @@ def test_chunks_with_and_without_images_join_and_each_image_is_stored_once(qwen,
     packer.balance(out, dp=2, batch_size=4)
     assert packer.check(out, max_idle=100, max_spread=999)["ok"]
     for to in ("trl", "datasets", "jsonl", "megatron"):
-        with pytest.raises(PackerError, match="without their pixels"):
+        with pytest.raises(PackerError, match="would hold no pixels"):
             packer.export(out, to=to, out=tmp_path / "export.parquet")
     path = tokens.path / tokens.image_files[0]["name"]
     path.write_bytes(path.read_bytes().replace(b"IDAT", b"IDAD"))
