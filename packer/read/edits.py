@@ -2,44 +2,96 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from packer.errors import InvalidRecord
-from packer.model import Conversation, Json, MossConversation
+from packer.model import Conversation, Json, MessageWeights, MossConversation, WeightedText
 from packer.read.moss import strip_moss
 from packer.tags import is_result, thought_end
 
-# From a tag to its closing one. The search stops at the next opening tag, so that it takes linear time.
-BLOCK = r"<({})>(?!\s*</\1>)(?:(?!<\1>).)*?</\1>\s*"
-TOOL_TAGS = {"system": "tools", "user": "tool_response", "assistant": "tool_call|function_call|tool_response"}
-TOOL_MARKUP = {role: re.compile(BLOCK.format(tags), re.DOTALL) for role, tags in TOOL_TAGS.items()}
+
+def _block(tag: str) -> str:
+    """From a tag to its closing one. The search stops at the next opening tag, so that it takes linear time."""
+    return rf"<{tag}>(?!\s*</{tag}>)(?:(?!<{tag}>).)*?</{tag}>\s*"
+
+
+TOOL_MARKUP = {
+    "system": re.compile(_block("tools"), re.DOTALL),
+    "user": re.compile(_block("tool_response"), re.DOTALL),
+    "assistant": re.compile("|".join(map(_block, ("tool_call", "function_call", "tool_response"))), re.DOTALL),
+}
+
+
+@dataclass(slots=True)
+class Entry:
+    """A message with its weights, which must move with it."""
+
+    message: Json
+    muted: bool
+    weights: MessageWeights | None
+    weighted_text: list[WeightedText]
+
+    def cut_thought(self) -> bool:
+        text = self.message["content"] or ""
+        # Beside a field of reasoning, a closing tag alone is a stray one.
+        end = 0 if self.message.get("reasoning_content") and not text.lstrip().startswith("<") else thought_end(text)
+        return self._cut([(0, len(text) - len(text[end:].lstrip()))] if end else [])
+
+    def cut_tools(self) -> bool:
+        matches = TOOL_MARKUP[self.message["role"]].finditer(self.message["content"] or "")
+        return self._cut([match.span() for match in matches])
+
+    def _cut(self, cuts: list[tuple[int, int]]) -> bool:
+        """Take these ranges out of the text, and say whether there were any."""
+        if not cuts:
+            return False
+        text = self.message["content"]
+        starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(text)]
+        rest = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
+        rest = rest.rstrip() if cuts[-1][1] == len(text) else rest
+
+        def moved(position: int) -> int:
+            return min(position - sum(min(end, position) - start for start, end in cuts if start < position), len(rest))
+
+        parts = [WeightedText(moved(start), moved(end), weight) for start, end, weight in self.weighted_text]
+        self.weighted_text = [part for part in parts if part.start < part.end]
+        self.message = {**self.message, "content": rest}
+        return True
+
+    def drop(self, key: str) -> bool:
+        if key not in self.message:
+            return False
+        self.message = dict(self.message)
+        return bool(self.message.pop(key))
+
+    def append(self, later: "Entry") -> None:
+        """Join two answers, or two questions, that only a call and its result had parted."""
+        text = self.message["content"] + "\n\n" if self.message["content"] and later.message["content"] else ""
+        text = text or self.message["content"]
+        for start, end, weight in later.weighted_text:
+            self.weighted_text.append(WeightedText(start + len(text), end + len(text), weight))
+        thoughts = [entry.message.get("reasoning_content") for entry in (self, later)]
+        self.message = {**self.message, "content": text + later.message["content"]}
+        if any(thoughts):
+            self.message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
 
 
 def edited(
     content: Conversation | MossConversation, strip: Sequence[str], system: str | None, findings: set[str]
 ) -> Conversation | MossConversation:
-    """An empty system message counts as none."""
-    if isinstance(content, MossConversation):
-        content = strip_moss(content, strip, findings) if strip else content
-        if system and not content.instruction:
-            findings.add("changed:system_added")
-            content.instruction = system.removesuffix("\n") + "\n"
-        return content
-    content = _stripped(content, strip, findings) if strip else content
-    messages = content.messages
-    if not system or any(message["role"] == "system" and message["content"] for message in messages):
-        return content
-    findings.add("changed:system_added")
-    has_empty_one = bool(messages) and messages[0]["role"] == "system"
-    messages = [{"role": "system", "content": system}, *messages[has_empty_one:]]
-    return _with_messages(content, dict(enumerate(messages, 0 if has_empty_one else -1)))
+    if strip and isinstance(content, Conversation):
+        content = _strip_conversation(content, strip, findings)
+    elif strip and isinstance(content, MossConversation):
+        content = strip_moss(content, strip, findings)
+    if system:
+        _add_system(content, system, findings)
+    return content
 
 
 def loses_last_answer(content: Conversation | MossConversation, strip: Sequence[str]) -> bool:
     if isinstance(content, MossConversation):  # its reply always stays
         return False
     answers = [message for message in content.messages if message["role"] == "assistant"]
-    return bool(answers) and not _stripped(Conversation(answers[-1:]), strip, set()).messages
+    return bool(answers) and not _strip_conversation(Conversation(answers[-1:]), strip, set()).messages
 
 
 def results_in_questions(conversation: Conversation) -> set[int]:
@@ -47,80 +99,63 @@ def results_in_questions(conversation: Conversation) -> set[int]:
     return {index for index, message in enumerate(messages) if message["role"] == "user" and is_result(messages, index)}
 
 
-def _stripped(conversation: Conversation, kinds: Sequence[str], findings: set[str]) -> Conversation:
-    kept: dict[int, Json] = {}  # by the index that each had
-    follows_a_gap = False  # whether a call or a result stood after the last one kept
-    for index, given in enumerate(conversation.messages):
-        unreasoned = _without_reasoning(given) if "reasoning" in kinds else given
-        message = _without_tools(unreasoned) if "tools" in kinds else unreasoned
-        if unreasoned is not given:
+def _strip_conversation(conversation: Conversation, kinds: Sequence[str], findings: set[str]) -> Conversation:
+    entries: list[Entry] = []
+    follows_a_gap = False  # whether a call or a result stood after the last entry
+    weights, weighted_text = conversation.weights or {}, conversation.weighted_text or {}
+    for index, message in enumerate(conversation.messages):
+        entry = Entry(message, index in conversation.muted, weights.get(index), list(weighted_text.get(index, ())))
+        role = message["role"]
+        lost_reasoning = lost_tools = False
+        if "reasoning" in kinds and role == "assistant":
+            lost_reasoning = entry.cut_thought() | entry.drop("reasoning_content")
+        if "tools" in kinds:
+            lost_tools = role == "tool" or entry.drop("tool_calls") | entry.cut_tools()
+        if lost_reasoning:
             findings.add("changed:reasoning_stripped")
-        if lost_tools := message is not unreasoned:
+        if lost_tools:
             findings.add("changed:tools_stripped")
-        if message is not given and not any(map(message.get, ("content", "reasoning_content", "tool_calls"))):
+            entry.message = {**entry.message, "content": "" if role == "tool" else entry.message["content"] or ""}
+
+        holds_something = any(entry.message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
+        if (lost_reasoning or lost_tools) and not holds_something:
             follows_a_gap |= lost_tools
             continue
-        place = index
-        if follows_a_gap and kept and _are_alike(conversation, last := next(reversed(kept)), index):
-            place, message = last, _joined(kept[last], message)
-        if index in (conversation.weighted_text or ()) and (place != index or message["content"] != given["content"]):
-            detail = f"--strip would move the text of messages[{index}], whose parts differ in their loss."
-            raise InvalidRecord("malformed", detail, "Give that message one switch, or strip the data itself")
-        kept[place], follows_a_gap = message, lost_tools
-    conversation = _with_messages(conversation, kept)
+        earlier = entries[-1] if entries and follows_a_gap else None
+        may_join = earlier and role in ("user", "assistant") and earlier.message["role"] == role
+        if earlier and may_join and (earlier.muted, earlier.weights) == (entry.muted, entry.weights):
+            earlier.append(entry)
+        else:
+            entries.append(entry)
+        follows_a_gap = lost_tools
+
     if "tools" in kinds:
         findings.discard("odd:result_without_call")
         if conversation.tools:
             findings.add("changed:tools_stripped")
-        conversation.tools = None
-    return conversation
-
-
-def _without_reasoning(message: Json) -> Json:
-    """The message itself, if it has none."""
-    if message["role"] != "assistant":
-        return message
-    text, thought = message["content"] or "", message.get("reasoning_content")
-    # Beside a field of reasoning, a closing tag alone is a stray one.
-    end = 0 if thought and not text.lstrip().startswith("<") else thought_end(text)
-    if not (end or thought):
-        return message
-    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return rest | {"content": text[end:].lstrip()} if end else rest
-
-
-def _without_tools(message: Json) -> Json:
-    """The message itself, if it has none."""
-    if message["role"] == "tool":
-        return {"role": "tool", "content": ""}
-    texts = TOOL_MARKUP[message["role"]].split(message["content"] or "")[::2]
-    if len(texts) == 1 and "tool_calls" not in message:
-        return message
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "".join(texts) if texts[-1] else "".join(texts).rstrip()}
-
-
-def _are_alike(conversation: Conversation, one: int, other: int) -> bool:
-    """Whether these are two answers, or two questions, with the same loss."""
-    messages, muted, weights = conversation.messages, conversation.muted, conversation.weights or {}
-    has_same_loss = (one in muted, weights.get(one)) == (other in muted, weights.get(other))
-    return has_same_loss and messages[one]["role"] == messages[other]["role"] != "system"
-
-
-def _joined(earlier: Json, later: Json) -> Json:
-    keys = ("content", "reasoning_content")
-    texts = {key: "\n\n".join(filter(None, (earlier.get(key), later.get(key)))) for key in keys}
-    return earlier | {key: text for key, text in texts.items() if text}
-
-
-def _with_messages(conversation: Conversation, messages: dict[int, Json]) -> Conversation:
-    """Each message is given by the index that it had, so that its loss moves with it."""
-    moved = {old: new for new, old in enumerate(messages)}
-    weights, parts = conversation.weights or {}, conversation.weighted_text or {}
     return replace(
         conversation,
-        messages=list(messages.values()),
-        muted={moved[old] for old in conversation.muted if old in moved},
-        weights={moved[old]: its for old, its in weights.items() if old in moved} or None,
-        weighted_text={moved[old]: its for old, its in parts.items() if old in moved} or None,
+        messages=[entry.message for entry in entries],
+        tools=None if "tools" in kinds else conversation.tools,
+        muted={index for index, entry in enumerate(entries) if entry.muted},
+        weights={index: it.weights for index, it in enumerate(entries) if it.weights} or None,
+        weighted_text={index: it.weighted_text for index, it in enumerate(entries) if it.weighted_text} or None,
     )
+
+
+def _add_system(content: Conversation | MossConversation, text: str, findings: set[str]) -> None:
+    """An empty system message counts as none."""
+    if isinstance(content, MossConversation):
+        if content.instruction:
+            return
+        content.instruction = text.removesuffix("\n") + "\n"
+    elif any(message["role"] == "system" and message["content"] for message in content.messages):
+        return
+    elif content.messages and content.messages[0]["role"] == "system":
+        content.messages[0] = {"role": "system", "content": text}
+    else:
+        content.messages.insert(0, {"role": "system", "content": text})
+        content.muted = {index + 1 for index in content.muted}
+        content.weights = content.weights and {index + 1: its for index, its in content.weights.items()}
+        content.weighted_text = content.weighted_text and {at + 1: its for at, its in content.weighted_text.items()}
+    findings.add("changed:system_added")

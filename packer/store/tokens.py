@@ -23,6 +23,7 @@ of each sample, and `counts` its number of spans. `lists` cuts such an array int
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -217,18 +218,19 @@ class TokensFolder:
         self.fingerprint = fingerprint([*checksums, self.manifest["rejected_checksum"]])
         self.starts = offsets_of([file["samples"] for file in self.files])  # the id of each file's first sample
         self.has_tokenizer = (root / "tokenizer").exists()  # a part of the folder may have been copied alone
-        self._passed: set[tuple] = set()  # for map_verified
+        self.passed: dict[str, set[tuple]] = defaultdict(set)  # by file, for map_verified
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def verify(self, index: int) -> None:
-        map_verified(self.path, self.files[index], self._passed)
+        map_verified(self.path, self.files[index], self.passed[self.files[index]["name"]])
 
     def batch(self, index: int, verified: bool = True) -> pa.RecordBatch:
         """All the samples of one file."""
         file = self.files[index]
-        batches = map_verified(self.path, file, self._passed) if verified else map_stream(listed_path(self.path, file))
+        passed = self.passed[file["name"]]
+        batches = map_verified(self.path, file, passed) if verified else map_stream(listed_path(self.path, file))
         if [batch.num_rows for batch in batches] != [file["samples"]]:
             raise PackerError(
                 f"{self.path / file['name']}: does not hold the {file['samples']:,} samples that the manifest lists.",

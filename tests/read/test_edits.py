@@ -3,7 +3,6 @@
 import pytest
 
 import packer
-from packer.errors import InvalidRecord
 from packer.read.edits import edited
 from tests.read.layouts import LAYOUTS, read, text
 from tests.support import assistant, call, chat, moss, result, system, text_of, texts_of, tokenized, user
@@ -75,21 +74,15 @@ def test_each_kind_leaves_the_other_alone():
     assert edit(record, ["tools"])[0].messages == [user("Q"), assistant("A", reasoning_content="T\n\nU")]
 
 
-def test_switches_of_loss_move_with_their_messages():
-    parts = [text("no", train=False), text("yes")]
+def test_switches_of_loss_move_with_their_text():
+    parts = [text("<think>T</think>"), text("no", train=False), text("yes")]
     record = chat(
-        *(user("Q"), call("f"), result("1"), assistant(parts, reasoning_content="T")),
-        *(user("R"), call("f", "Wait."), result("2"), assistant("B", weight=0)),
+        *(user("Q"), call("f", "Wait."), result("1"), assistant(parts)),
+        *(user("R"), call("f"), result("2"), assistant("B", weight=0)),
     )
     conversation, _ = edit(record, BOTH, "S")
-    assert [message["content"] for message in conversation.messages] == ["S", "Q", "noyes", "R", "Wait.", "B"]
-    assert (conversation.muted, conversation.weighted_text) == ({5}, {2: [(0, 2, 0)]})
-
-
-@pytest.mark.parametrize(("before", "start"), [([], "<think>T</think>"), ([call("f", "Wait."), result("1")], "")])
-def test_no_text_is_moved_from_under_the_switches_of_its_parts(before, start):
-    with pytest.raises(InvalidRecord, match="--strip would move the text"):
-        edit(chat(user("Q"), *before, assistant([text(start), text("no", train=False), text("yes")])), BOTH)
+    assert conversation.messages == [system("S"), user("Q"), assistant("Wait.\n\nnoyes"), user("R"), assistant("B")]
+    assert (conversation.muted, conversation.weighted_text) == ({4}, {2: [(7, 9, 0)]})
 
 
 def test_a_stripped_moss_record_is_one_without_plugins():

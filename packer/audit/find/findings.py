@@ -180,15 +180,15 @@ def features_of(batch: pa.RecordBatch, vocabulary: Vocabulary, warnings: bool = 
 
 def features_in(tokens: TokensFolder, *, workers: int | None = None, **wanted: bool) -> Features:
     tokenizer = tokens.tokenizer_path.absolute(), tokens.manifest["tokenizer_fingerprint"]
-    tasks = ((tokens.path.absolute(), file, tokenizer, wanted) for file in tokens.files)
+    tasks = ((tokens.path.absolute(), file, tokens.passed[file["name"]], tokenizer, wanted) for file in tokens.files)
     is_large = tokens.manifest["counts"]["tokens"] >= TOKENS_WORTH_A_POOL
     with Workers(workers if is_large else 1, None) as pool, closing(pool.run(_features_of_file, tasks)) as parts:
         return Features.joined(parts)
 
 
-def _features_of_file(task: tuple[Path, Json, tuple[Path, str], dict[str, bool]]) -> Features:
-    folder, file, tokenizer, wanted = task
-    (batch,) = map_verified(folder, file)
+def _features_of_file(task: tuple[Path, Json, set[tuple], tuple[Path, str], dict[str, bool]]) -> Features:
+    folder, file, passed, tokenizer, wanted = task
+    (batch,) = map_verified(folder, file, passed)
     features = features_of(batch, last_vocabulary(*tokenizer), **wanted)
     # A line that two sources of a recipe read is two records, and no repeat.
     source = xxhash.xxh3_64_intdigest(file.get("source", "").encode())
