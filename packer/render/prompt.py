@@ -82,7 +82,7 @@ def _reads(node: nodes.Node) -> set[str]:
     # The key in `"content" in message`, and the type in `part.type == "text"`, look at no text.
     children = [it for it in node.iter_child_nodes() if not (isinstance(node, COMPARING) and _is_text(it))]
     names = set().union(*map(_reads, children))
-    if isinstance(node, nodes.Compare) and any(key in NAME_KEYS for key in _keys_in(node)):
+    if isinstance(node, nodes.Compare) and (_counts_to_one(node) or any(key in NAME_KEYS for key in _keys_in(node))):
         return names | {DETAILS}
     if isinstance(node, nodes.Getattr):
         if isinstance(owner := node.node, nodes.Name):
@@ -92,6 +92,13 @@ def _reads(node: nodes.Node) -> set[str]:
         return names - {DETAILS}
     is_detail = isinstance(node, nodes.Test | nodes.Filter) and node.name in ("odd", "even", *SPELLING_OUT)
     return names | {DETAILS} if is_detail else names
+
+
+def _counts_to_one(comparison: nodes.Compare) -> bool:
+    """As `tools|length > 1` does. Elsewhere a 1 is no count, but a step to the next message or the last."""
+    sides = [comparison.expr, *(operand.expr for operand in comparison.ops)]
+    has_length = any(isinstance(side, nodes.Filter) and side.name in ("length", "count") for side in sides)
+    return has_length and nodes.Const(1) in sides
 
 
 def _keys_in(node: nodes.Node) -> list:

@@ -293,6 +293,18 @@ def test_a_prefill_that_depends_on_a_name_is_not_remembered(condition, facts):
         assert trained_of(draft_of(renderer, conversation)) == [f"{trained}<|im_end|>"]
 
 
+def test_a_prefill_that_depends_on_the_number_of_tools_is_not_remembered(facts):
+    source = (
+        "{{ tools|tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ 'So: ' if m.role == 'assistant' }}"
+        "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+        "{{ 'So: ' if tools and tools|length > 1 }}{% endif %}"
+    )
+    renderer = renderer_for(source, facts)
+    for count_of_tools, trained in [(1, "So: A"), (1, "So: A"), (2, "A")]:
+        conversation = Conversation([user("Q"), assistant("A")], TOOLS * count_of_tools)
+        assert trained_of(draft_of(renderer, conversation)) == [f"{trained}<|im_end|>"]
+
+
 def test_no_mould_is_made_twice_in_a_chunk_however_many_role_sequences_there_are(facts, monkeypatch):
     monkeypatch.setattr("packer.render.quick.MOST_MOULDS", 2)
     renderer, make, made = renderer_for(template("qwen3"), facts), Mould.__init__, []
