@@ -33,7 +33,7 @@ class Role(IntEnum):
     markup = 0
     system = 1
     user = 2
-    assistant = 3  # before format 3, in place of reasoning, call and reply
+    assistant = 3  # a whole answer; stored only before format 3, in place of reasoning, call and reply
     tool = 4
     unknown = 5  # plain text, and tokens that a record gave
     reasoning = 6

@@ -66,10 +66,8 @@ def samples_of(job: Job, chunk: Chunk, images_to: Path | None = None) -> tuple[p
                 _type_changes(records)  # an earlier fault comes first
                 raise InvalidInput(f"{record_at(record.source, record.line)}: {refusal.detail}", refusal.way_out)
             records.append(record)
-            record.content, record.drafts = (
-                None,
-                [],
-            )  # their memory is better used by the next batch, while still in the cache
+            # Their memory is better used by the next batch, while it is still in the cache.
+            record.content, record.drafts = None, []
 
     kept = [record for record in records if record.samples]
     rejected = [_rejection(record) for record in records if not record.samples]

@@ -4,6 +4,7 @@ parse_chunk   the line to a conversation, by read/
 Drafting      the conversation to a draft, by render/, with the weights of policy.py
 Batch.add     the drafts of all records to samples, by encode/
 _fitted       a sample that is too long, or would lose reasoning, to others, by fit.py
+_with_loss    the samples to flat arrays, with their last weights; chunk.py stores those
 """
 
 from collections import Counter
@@ -145,7 +146,7 @@ class Pipeline:
         return wholes
 
     def _with_loss(self, records: list[Record], batch: Batch) -> Samples | None:
-        """The samples of the records, after those with no trained token are taken out."""
+        """Gather and weigh the samples of the records, and take out those with no trained token."""
         kept = [record for record in records if record.samples]
         if not kept:
             return None
@@ -287,6 +288,7 @@ class Drafting:
             conversation = moved
         if template.dialect.needs_strict_ids and has_loose_ids(messages):
             record.changes.add("call_ids_rewritten")
+        # Hardly any draft is rough. One that is gets drafted again, once fit.py knows how much of it fits.
         return conversation, self.chat_draft(conversation, may_be_rough=True, template=template)
 
     def _of_preference(self, record: Record, preference: Preference) -> list[Draft]:

@@ -1,6 +1,6 @@
 """The policy: which tokens have loss. `weighed` gives each span its weight, and a mask is a weight of 0.
 
-    span                     assistant, last    dialogue    all
+    --train-on               assistant, last    dialogue    all
     reasoning, call, reply          1              1         1
     unknown                         1              1         1
     user, markup                    0              1         1
