@@ -79,13 +79,14 @@ def _sheet_pieces(rows: Iterator[Row], name: str, reading: Reading) -> Iterator[
 
 
 def _header_index(top: list[Row], reading: Reading) -> int:
-    """The first row with several cells or a known name. If it has not both, a later row with two known names wins."""
+    """The first row of several cells, if it has a known name. A later row needs two, since one might be data."""
     known = [reading.count_known(cells) for _, cells in top]
-    is_wide = [len(_filled_columns(cells)) > 1 for _, cells in top]
-    first = next((index for index in range(len(top)) if known[index] or is_wide[index]), 0)
-    if known[first] and is_wide[first]:
-        return first
-    return next((index for index in range(len(top)) if known[index] > 1), first)
+    wide = [index for index, (_, cells) in enumerate(top) if len(_filled_columns(cells)) > 1]
+    for index in wide:
+        if known[index] > 1 or (known[index] and index == wide[0]):
+            return index
+    # A known name by itself heads a table of one column.
+    return next((index for index in range(len(top)) if known[index] or index in wide), 0)
 
 
 def _filled_columns(cells: list[str]) -> list[int]:
@@ -125,18 +126,19 @@ def dialect_and_header(head: bytes, reading: Reading) -> tuple[dict[str, Any], l
     """The separator is the one that gives a header of known names, or else rows as wide as their header."""
     lines = [line.decode(errors="replace") for line in head.splitlines(keepends=True)]
     declared = DECLARED.fullmatch(lines[0]) if lines else None
-    first_lines = lines[:5]  # a title may stand above the header
-    rare = [mark for mark in RARE_SEPARATORS if any(reading.count_known(line.split(mark)) > 1 for line in first_lines)]
     choices = []
-    for separator in declared[1] if declared else [*SEPARATORS, *rare]:
+    for separator in declared[1] if declared else SEPARATORS + RARE_SEPARATORS:
         top: list[Row] = []
         with suppress(PackerError):  # the head may end inside a cell
             top.extend(islice(_csv_rows(lines, {"delimiter": separator}, ""), TOP_ROWS))
         header, *data = [cells for _, cells in top[_header_index(top, reading) :]] if top else [[]]
         ragged = sum(len(cells) != len(header) for cells in data) / (len(data) + 1)
+        known, is_usual = reading.count_known(header), separator in SEPARATORS
+        if not (is_usual or declared or (known > 1 and ragged < 0.1)):
+            continue
         # In `a, "b, c"` the space belongs to the separator, if it does in the header.
         has_spaces = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-        merit = (min(reading.count_known(header), 2), len(header) > 1, -ragged, len(header))
+        merit = (min(known, 2), is_usual, len(header) > 1, -ragged, len(header))
         choices.append((merit, {"delimiter": separator, "skipinitialspace": has_spaces}, header))
     return max(choices, key=lambda choice: choice[0])[1:]
 
