@@ -14,7 +14,7 @@ from packer.read.transcript import Fragment, Message, Transcript
 
 CALLS = ("toolcalls", "functioncall", "functioncalls")
 BASIC_KEYS = {*ROLE, *CONTENT, *SWITCHES}
-CALL_ITEMS = ("function_call", "custom_tool_call")
+CALL_ITEMS = ("function_call", "custom_tool_call", "mcp_call")
 RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
 ITEMS = ("reasoning", *CALL_ITEMS, *RESULT_ITEMS)
 START_OF_MESSAGES = re.compile(r"""\[\{['"](?:(?:role|from)['"]: ?['"](?P<role>\w+)|content['"]:)""")
@@ -31,12 +31,14 @@ def add_messages(values: list, path: str, owner: Fields, transcript: Transcript)
             transcript.add_text("assistant", value[1], place)
             continue
         entry = owner.open(value, place)
-        if (role := entry.text(*ROLE)) is None and entry.peek("type") in ITEMS:
+        has_author = "author" in entry.keys and not entry.find(*ROLE) and isinstance(entry.peek("author"), dict)
+        author = entry.child("author") if has_author else entry  # Harmony's and ChatGPT's holds the role and the name
+        if (role := author.text(*ROLE)) is None and entry.peek("type") in ITEMS:
             _add_item(entry, transcript)
         elif role is None and entry.find(*PROMPT) and entry.find(*ANSWER):
             _add_pair(entry, transcript)
         else:
-            _add_message(entry, _role(entry, role), transcript)
+            _add_message(entry, author, _role(author, role), transcript)
 
 
 def are_turns(value: Any) -> bool:
@@ -105,7 +107,7 @@ def _role(entry: Fields, spelling: str | None) -> str:
     return role
 
 
-def _add_message(entry: Fields, role: str, transcript: Transcript) -> None:
+def _add_message(entry: Fields, author: Fields, role: str, transcript: Transcript) -> None:
     # Few messages have more than a role, a content and a switch, and looking for each other key takes time.
     has_more = not BASIC_KEYS.issuperset(entry.keys)
     entry.in_answer = role in ("assistant", CALL)
@@ -114,7 +116,7 @@ def _add_message(entry: Fields, role: str, transcript: Transcript) -> None:
         refuse_media(entry)
         thoughts = text_fragments(entry, transcript, *REASONING)
         first.thoughts = with_details(thoughts, entry, "reasoningtraindetail", "reasoningtrainingdetail")
-        first.name, first.call_id = entry.id_text("name"), entry.id_text("toolcallid")
+        first.name, first.call_id = author.id_text("name"), entry.id_text("toolcallid")
     carried = len(transcript.tools) + len(transcript.variables)
     messages = _with_content(first, role, entry, transcript)
     last = messages[-1]
@@ -211,6 +213,8 @@ def _add_item(item: Fields, transcript: Transcript) -> None:
     elif kind in CALL_ITEMS:
         calls = [Fragment(read_call(item, transcript))]
         messages = [Message("assistant", item.place, [Fragment("")], calls=calls, is_lone_call=True)]
+        if item.find("output"):  # an MCP call holds its own result
+            messages.append(read_result(item, transcript))
     else:  # the summary stands in where the provider withholds the reasoning itself
         fragments = text_fragments(item, transcript, "content" if item.peek("content") else "summary")
         messages = [Message("assistant", item.place, [], [one], is_unfinished=True) for one in fragments if one.value]

@@ -18,7 +18,8 @@ CALL_KINDS = ("toolcall", "tooluse", "functioncall", "servertooluse", "mcptoolus
 RESULT_KINDS = ("toolresult", "functionresponse", "codeexecutionresult")
 IMAGE_KINDS = ("image", "imageurl", "inputimage")
 FILE_KINDS = ("inlinedata", "filedata")
-KINDS_AS_KEYS = (*TEXT, *THOUGHT_KINDS, *CALL_KINDS, *RESULT_KINDS, *FILE_KINDS, "executablecode", "json")
+OTHER_KINDS = ("executablecode", "json", "guardcontent", "citationscontent")
+KINDS_AS_KEYS = (*TEXT, *THOUGHT_KINDS, *CALL_KINDS, *RESULT_KINDS, *FILE_KINDS, *OTHER_KINDS)
 KEYS_OF_A_PART = {"type", *TEXT, "cache_control", "annotations", "source", "url", "path", "data", "mimeType"}
 KEYS_OF_A_PART |= {"image_url", "detail"}
 
@@ -63,11 +64,17 @@ def _add_part(message: Message, part: Fields, kind: str, path: str, transcript: 
         message.calls.append(Fragment(call_of("code_execution", arguments, code.get("id")), weight))
     elif kind == "json":
         message.texts.append(Fragment(result_text(part.get("json")), weight))
+    elif kind == "guardcontent":
+        message.texts.append(Fragment(part.child(kind).child("text").required_text("text"), weight))
+    elif kind == "citationscontent":
+        cited = text_fragments(part.child(kind), transcript, "content")
+        message.texts += [Fragment(text, weight * own) for text, own in cited]
     elif kind in ("systemcontent", "developercontent"):
         _add_harmony_header(message, part, transcript)
-    elif kind in FILE_KINDS and "image/" not in (media_type := str(Fields(part.peek(kind) or {}).get("mimetype"))):
-        raise not_text(path, media_type)
     elif kind in IMAGE_KINDS or kind in FILE_KINDS:
+        media_type = Fields(part.peek(kind) or {}).get("mimetype") if kind in FILE_KINDS else "image/"
+        if not str(media_type).startswith("image/"):
+            raise not_text(path, str(media_type or "file"))
         message.texts.append(Fragment(mark_for_part(part, transcript), weight))
     elif kind != "cachepoint":
         raise not_text(path, part.text("type") or part.find(kind) or kind)

@@ -152,7 +152,7 @@ def _add_side(record: Fields, names: tuple[str, ...], answers: dict, owner: Fiel
     if _is_whole(listed):
         earlier = as_message_list(record.peek(*PROMPT))
         # It may open with the question that the prompt's messages lead up to, and so not repeat them.
-        if earlier and earlier[0] != listed[0] and _role_of(earlier[-1]) != "user" == _role_of(listed[0]):
+        if earlier and earlier[0] != listed[0] and _role_of(earlier[-1]) != "user" and _role_of(listed[0]) == "user":
             add_messages(record.items(*PROMPT), record.path(*PROMPT), record, into)
     elif record.find(*CHOSEN):
         _add_given_prompt(record, owner, into)

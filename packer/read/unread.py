@@ -148,6 +148,8 @@ def _count(path: str, key: str, value: Any, read: list[Json], findings: set[str]
     if has_telling_name(key):
         if not (isinstance(value, str) and (_is_repeat(value, read) or value.lower() in MODES_OF_REASONING)):
             findings.add("suspect:" + path)
+            if "[" not in path and isinstance(value, str) and LIKE_REASONING.search(plain_key(key)):
+                findings.add("advice:" + column_flag("reasoning", path))
     elif _holds_prose(value, read):
         findings.add("suspect:" + path)
 

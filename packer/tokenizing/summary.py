@@ -53,7 +53,8 @@ def input_warnings(counts: Counter) -> list[str]:
     """What reading the records found that may make the samples wrong."""
     warnings = []
     if suspects := counts_by_name(counts, "suspect:"):
-        way_out = "If the samples need one, pass --column NAME=FIELD, or rename it to a key that packer knows."
+        flags = " or ".join(counts_by_name(counts, "advice:")) or "--column NAME=FIELD"
+        way_out = f"If the samples need one, pass {flags}, or rename it to a key that packer knows."
         warnings.append(f"records hold keys that packer did not read: {keys_with_counts(suspects)}. {way_out}")
     if unused := counts_by_name(counts, "not_in_template:"):
         warnings.append(

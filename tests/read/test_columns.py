@@ -149,10 +149,10 @@ def test_following_the_error_leads_to_a_run_that_works(tmp_path):
     assert (summary["kept"], summary["unread_keys"]) == (1, {})
 
 
-def test_a_column_that_may_be_reasoning_gets_a_warning(tmp_path):
+def test_the_flag_that_a_warning_shows_reads_reasoning(tmp_path):
     record = {"Question": "Q", "answer": "A", "Complex_CoT": "T"}
     (warning,) = packer.inspect(write_jsonl(tmp_path / "data.jsonl", [record]))["warnings"]
-    assert "Complex_CoT" in warning and "--column NAME=FIELD" in warning
+    assert read(record, columns=advised(warning))[0].messages == [user("Q"), assistant("A", reasoning_content="T")]
 
 
 @pytest.mark.parametrize(

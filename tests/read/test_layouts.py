@@ -271,3 +271,24 @@ def test_what_cannot_be_read_rightly_is_refused(record, reason, words):
     with pytest.raises(InvalidRecord) as caught:
         read(record)
     assert caught.value.reason == reason and words in caught.value.detail
+
+
+@pytest.mark.parametrize("kind", ["mcp_call", "function_call"])
+def test_a_call_that_holds_its_output_gives_a_result(kind):
+    item = {"type": kind, "name": "f", "arguments": {"a": 1}, "output": "97"}
+    messages = read(chat(user("Q"), item, assistant("A")))[0].messages
+    assert messages[1]["tool_calls"] == call("f", a=1)["tool_calls"]
+    assert messages[2:] == [result("97") | {"name": "f"}, assistant("A")]
+
+
+def test_bedrock_s_guarded_and_cited_texts_are_read():
+    question = user([{"guardContent": {"text": {"text": "Q"}}}])
+    answer = assistant([{"citationsContent": {"content": [{"text": "A"}]}}])
+    assert read(chat(question, answer))[0].messages == [user("Q"), assistant("A")]
+
+
+def test_the_role_and_the_name_may_stand_in_an_author():
+    question = {"author": {"role": "user", "name": "Ann"}, "content": "Q"}
+    answer = {"author": {"role": "assistant"}, "content": "A", "weight": 0}
+    conversation = read(chat(question, answer))[0]
+    assert (conversation.messages, conversation.muted) == ([user("Q") | {"name": "Ann"}, assistant("A")], {1})
