@@ -17,7 +17,7 @@ from packer.urls import is_url
 from packer.warning_table import WARNINGS
 
 if TYPE_CHECKING:
-    from packer.read.pieces import Reading
+    from packer.read.portions import Reading
 
 TrainOn = Literal["dialogue", "assistant", "last", "all"]
 Task = Literal["sft", "dpo", "kto"]
@@ -298,7 +298,7 @@ class Settings(ForModel, SharedSettings, SourceSettings):
         return self.train_on == "last" and bool(self.keep) and not self.split_turns
 
     def reading(self, warnings: list[str]) -> "Reading":
-        from packer.read.pieces import Reading
+        from packer.read.portions import Reading
 
         return Reading(self.columns, self.keep, warnings, self.encoding, self.skip_invalid)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from packer.errors import InvalidRecord, PackerError
 from packer.model import Json
-from packer.read.chunks import pieces_of
+from packer.read.chunks import portions_of
 from packer.read.files import Source
-from packer.read.pieces import RawRecord, Reading
+from packer.read.portions import RawRecord, Reading
 from packer.read.records import hash_of_record
 from packer.store.tokens import TokensFolder
 
@@ -37,5 +37,5 @@ def holds(record: RawRecord, text: str) -> bool:
 def _records_in(name: str, reading: Reading) -> Iterator[RawRecord]:
     """Those that can be read, if a file of that name is here."""
     with suppress(PackerError):
-        for piece in pieces_of(Source.local(name), reading) if Path(name).is_file() else ():
-            yield from (record for record in piece.parse(piece) if not isinstance(record.value, InvalidRecord))
+        for portion in portions_of(Source.local(name), reading) if Path(name).is_file() else ():
+            yield from (record for record in portion.parse(portion) if not isinstance(record.value, InvalidRecord))

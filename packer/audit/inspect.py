@@ -19,9 +19,9 @@ from packer.audit.samples import Spelled, samples_together, with_partners
 from packer.errors import PackerError, UsageError, plural
 from packer.model import Json
 from packer.options import Inspect, Settings
-from packer.read.chunks import chunk_of, pieces_of
+from packer.read.chunks import chunk_of, portions_of
 from packer.read.files import DATA_NAME, Source
-from packer.read.pieces import RawRecord, Reading
+from packer.read.portions import RawRecord, Reading
 from packer.read.sources import find_sources
 from packer.store.arrow import binaries, flat, sizes_of, view
 from packer.store.builds import on_disk, parts_of
@@ -279,10 +279,10 @@ def _preview(settings: Settings, query: Query) -> Json:
 def _few_records(sources: list[Source], reading: Reading, query: Query) -> Iterator[tuple[Source, list[RawRecord]]]:
     """So that a preview tokenizes only as much as it takes."""
     for source in sources:
-        pieces = (piece for piece in pieces_of(source, reading) if query.names(piece.source))
+        portions = (portion for portion in portions_of(source, reading) if query.names(portion.source))
         if query.line:
-            pieces = (piece for piece in pieces if piece.last >= query.line_number)
-        records = (record for piece in pieces for record in piece.parse(piece))
+            portions = (portion for portion in portions if portion.last >= query.line_number)
+        records = (record for portion in portions for record in portion.parse(portion))
         if query.line:
             record = next((record for record in records if record.line >= query.line_number), None)
             records = (found for found in [record] if found and found.line == query.line_number)

@@ -19,7 +19,7 @@ from packer.mix.schema import SCHEMA_FILE
 from packer.model import Conversation, Json, Preference
 from packer.options import DEFAULT_MAX_LENGTH, DEFAULT_TOKENIZER, Init, InputSettings, Settings
 from packer.plan.advice import WORTH_SAYING_PERCENT
-from packer.read.chunks import chunk_of, pieces_of
+from packer.read.chunks import chunk_of, portions_of
 from packer.read.files import Source
 from packer.read.sources import find_sources
 from packer.tokenizing.pipeline import Record, parse_chunk
@@ -139,8 +139,8 @@ def init(options: Init) -> Json:
 
 def _look(files: list[Source], options: Json, task: str) -> Look:
     settings = Settings.checked(**options, task=task, chat_template="model")
-    pieces = chain.from_iterable(pieces_of(file, settings.reading([])) for file in files)
-    raw = list(islice((record for piece in pieces for record in piece.parse(piece)), RECORDS_LOOKED_AT))
+    portions = chain.from_iterable(portions_of(file, settings.reading([])) for file in files)
+    raw = list(islice((record for portion in portions for record in portion.parse(portion)), RECORDS_LOOKED_AT))
     if not raw:
         raise PackerError(f"{files[0].name}: holds no record.", "Leave it out.")
     counts: Counter = Counter()

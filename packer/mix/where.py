@@ -13,7 +13,7 @@ from packer.options import Bounds
 from packer.read.chunks import Chunk, read_chunks, records_of
 from packer.read.columns import look_up
 from packer.read.fields import EMPTY, Fields
-from packer.read.pieces import RawRecord
+from packer.read.portions import RawRecord
 from packer.read.records import hash_of_record
 
 Wanted = tuple[float, float] | list  # the least and the greatest number, or the values

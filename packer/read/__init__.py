@@ -6,7 +6,7 @@
     edits.py     --strip and --system change it
 
 chunks.py reads JSON Lines itself. It hands other formats to documents.py, sheets.py and tables.py, which share
-pieces.py.
+portions.py.
 
 layouts.py has the table of layouts. They take values from fields.py, under the spellings in keys.py, and add messages
 to transcript.py. messages.py, parts.py, tools.py, images.py, loss.py and columns.py each read one kind of field.

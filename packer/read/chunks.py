@@ -1,7 +1,7 @@
 """Sources to chunks in the driver, and a chunk to its records in a worker.
 
 A chunk is the unit of work, and is cut the same way whatever the number of workers. JSON Lines goes through
-`read_chunks`, `pieces_of` and `_line_pieces`, and then through `records_of` and `_parse_lines`.
+`read_chunks`, `portions_of` and `_line_portions`, and then through `records_of` and `_parse_lines`.
 """
 
 import codecs
@@ -22,20 +22,20 @@ from packer.errors import InvalidRecord, PackerError, record_at
 from packer.json_text import MAX_RECORD_BYTES, TOO_LARGE, parse_json, too_large
 from packer.read.documents import document_lines
 from packer.read.files import CSV_NAME, HIDDEN, JSON_NAME, SCRATCH_FOLDER, Source, changed
-from packer.read.pieces import (
+from packer.read.portions import (
     DAMAGED,
-    PIECE_BYTES,
+    PORTION_BYTES,
     UNPACKERS,
-    Piece,
+    Portion,
     RawRecord,
     Reading,
     TextFile,
     encoding_of,
     gathered,
 )
-from packer.read.sheets import csv_pieces, dialect_and_header, workbook_pieces
+from packer.read.sheets import csv_portions, dialect_and_header, workbook_portions
 from packer.read.splits import files_by_name, left_out
-from packer.read.tables import TABLE_MAGIC, table_pieces
+from packer.read.tables import TABLE_MAGIC, table_portions
 
 CHUNK_BYTES = 4 << 20
 JSON_START = re.compile(rb'\s*(\{|\[\s*[\[\]{"])')  # as opposed to a title such as [Draft]
@@ -43,7 +43,7 @@ ZIP, OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class Chunk(NamedTuple):
-    pieces: list[Piece]
+    portions: list[Portion]
     fingerprint: str  # of the records, with their sources and lines
     size: int  # in bytes
     folders: dict[str, str]  # of each source that is a local file; the paths of images start there
@@ -52,41 +52,41 @@ class Chunk(NamedTuple):
 def read_chunks(
     sources: Iterable[Source], reading: Reading, workers_see_files: bool, reads_images: bool = False
 ) -> Iterator[Chunk]:
-    pieces: list[Piece] = []
+    portions: list[Portion] = []
     folders: dict[str, str] = {}
     content, size = xxhash.xxh3_128(), 0
     for source in sources:
-        for piece in pieces_of(source, reading):
-            data, digest = piece.data, xxhash.xxh3_128_digest(piece.data)
-            content.update(ascii((piece.source, piece.first, digest)).encode())
+        for portion in portions_of(source, reading):
+            data, digest = portion.data, xxhash.xxh3_128_digest(portion.data)
+            content.update(ascii((portion.source, portion.first, digest)).encode())
             size += len(data)
             if source.folder:
-                folders[piece.source] = source.folder
-            if workers_see_files and piece.offset is not None and source.paths:
+                folders[portion.source] = source.folder
+            if workers_see_files and portion.offset is not None and source.paths:
                 parse = partial(_parse_from_file, Path(source.paths[0]).absolute(), len(data), digest)
-                piece = piece._replace(data=b"", parse=parse)
-            pieces.append(piece)
+                portion = portion._replace(data=b"", parse=parse)
+            portions.append(portion)
             # A short path stands for a file to read and for a thousand tokens.
-            if size >= CHUNK_BYTES or (reads_images and size > PIECE_BYTES // 2 and b"image" in data):
-                yield Chunk(pieces, content.hexdigest(), size, folders)
-                pieces, content, size, folders = [], xxhash.xxh3_128(), 0, {}
+            if size >= CHUNK_BYTES or (reads_images and size > PORTION_BYTES // 2 and b"image" in data):
+                yield Chunk(portions, content.hexdigest(), size, folders)
+                portions, content, size, folders = [], xxhash.xxh3_128(), 0, {}
         source.require_unchanged()
-    if pieces:
-        yield Chunk(pieces, content.hexdigest(), size, folders)
+    if portions:
+        yield Chunk(portions, content.hexdigest(), size, folders)
 
 
 def records_of(chunk: Chunk) -> Iterator[RawRecord]:
-    return chain.from_iterable(piece.parse(piece) for piece in chunk.pieces)
+    return chain.from_iterable(portion.parse(portion) for portion in chunk.portions)
 
 
 def chunk_of(records: list[RawRecord], source: Source | None = None) -> Chunk:
     """Records that are parsed already, as a chunk for this process. It has no fingerprint, so it cannot be saved."""
-    piece = Piece(records[0].source, records[0].line, records[-1].line, b"", lambda _: iter(records))
+    portion = Portion(records[0].source, records[0].line, records[-1].line, b"", lambda _: iter(records))
     folders = {record.source: source.folder for record in records} if source and source.folder else {}
-    return Chunk([piece], "", sum(record.size for record in records), folders)
+    return Chunk([portion], "", sum(record.size for record in records), folders)
 
 
-def pieces_of(source: Source, reading: Reading) -> Iterator[Piece]:
+def portions_of(source: Source, reading: Reading) -> Iterator[Portion]:
     paths = source.fetch()
     try:
         with Path(paths[0]).open("rb") as file:
@@ -94,22 +94,22 @@ def pieces_of(source: Source, reading: Reading) -> Iterator[Piece]:
     except OSError as error:
         raise PackerError(f"{source.name}: {error.strerror}.", "Check the file and its permissions.") from None
     if start.startswith(TABLE_MAGIC):
-        return table_pieces(paths, source.name, reading)
+        return table_portions(paths, source.name, reading)
     if start.startswith(OLD_EXCEL):
-        return workbook_pieces(paths[0], source.name, source.part, reading)
+        return workbook_portions(paths[0], source.name, source.part, reading)
     if start.startswith(ZIP):
-        return _zip_pieces(paths[0], source, reading)
+        return _zip_portions(paths[0], source, reading)
     is_packed = any(re.match(magic, start) for magic in UNPACKERS)
-    return _text_pieces(TextFile(source.name, partial(Path(paths[0]).open, "rb")), is_packed, reading)
+    return _text_portions(TextFile(source.name, partial(Path(paths[0]).open, "rb")), is_packed, reading)
 
 
-def _zip_pieces(path: str, source: Source, reading: Reading) -> Iterator[Piece]:
+def _zip_portions(path: str, source: Source, reading: Reading) -> Iterator[Portion]:
     """A workbook is a zip file too."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(name for name in archive.namelist() if not (HIDDEN.search(name) or name.endswith("/")))
             if {"[Content_Types].xml", "content.xml"}.intersection(names):
-                yield from workbook_pieces(path, source.name, source.part, reading)
+                yield from workbook_portions(path, source.name, source.part, reading)
                 return
             texts = [name for name in names if JSON_NAME.search(name) or CSV_NAME.search(name)]
             if not (data := [name for name in texts if not SCRATCH_FOLDER.search(name)]):
@@ -117,12 +117,12 @@ def _zip_pieces(path: str, source: Source, reading: Reading) -> Iterator[Piece]:
             if some := left_out(names, data):
                 reading.warnings.append(f"{source.name}: packer skipped {some} in it. To read one, unpack it.")
             for name in files_by_name(source.name, data, source.part, reading.warnings):
-                yield from _text_pieces(TextFile(f"{source.name}/{name}", partial(archive.open, name)), True, reading)
+                yield from _text_portions(TextFile(f"{source.name}/{name}", partial(archive.open, name)), True, reading)
     except (*DAMAGED, RuntimeError, ValueError) as error:  # a password or an unknown method is a RuntimeError
         raise PackerError(f"{source.name}: cannot be unpacked ({error}).", "Download or write it again.") from None
 
 
-def _text_pieces(file: TextFile, is_packed: bool, reading: Reading) -> Iterator[Piece]:
+def _text_portions(file: TextFile, is_packed: bool, reading: Reading) -> Iterator[Portion]:
     head = next(file.blocks(), b"").rstrip()
     if head[257:262] == b"ustar" or head.startswith((*TABLE_MAGIC, ZIP, OLD_EXCEL)):
         raise PackerError(f"{file.name}: is a tar archive, or a compressed table or workbook.", "Unpack it.")
@@ -137,15 +137,15 @@ def _text_pieces(file: TextFile, is_packed: bool, reading: Reading) -> Iterator[
     # In doubt it is JSON, whose faults are all reported; nearly any text would pass for CSV.
     is_json = JSON_START.match(head) or JSON_NAME.search(file.name)
     if not is_json and (CSV_NAME.search(file.name) or reading.count_known(dialect_and_header(head, reading)[1])):
-        return csv_pieces(file, reading)
+        return csv_portions(file, reading)
     if lines := document_lines(head, blocks, file.name, reading):
-        # Each piece has a cost of its own, and small ones let a preview start early.
-        return _line_pieces(map(b"".join, gathered(lines, len, PIECE_BYTES // 16)), file.name, None, reading)
+        # Each portion has a cost of its own, and small ones let a preview start early.
+        return _line_portions(map(b"".join, gathered(lines, len, PORTION_BYTES // 16)), file.name, None, reading)
     offset = len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
-    return _line_pieces(blocks(), file.name, None if is_packed or is_converted else offset, reading)
+    return _line_portions(blocks(), file.name, None if is_packed or is_converted else offset, reading)
 
 
-def _line_pieces(blocks: Iterator[bytes], name: str, offset: int | None, reading: Reading) -> Iterator[Piece]:
+def _line_portions(blocks: Iterator[bytes], name: str, offset: int | None, reading: Reading) -> Iterator[Portion]:
     """Cut JSON Lines at newlines. `offset` is where the file holds the first block, if it holds these very bytes."""
     line = 1
     for data in _whole_lines(blocks):
@@ -153,12 +153,12 @@ def _line_pieces(blocks: Iterator[bytes], name: str, offset: int | None, reading
             if not reading.skip_invalid:  # the line may go on for gigabytes, so do not wait for a worker to say so
                 way_out = "Shorten or remove the record, or pass --skip-invalid."
                 raise PackerError(f"{record_at(name, line)}: {TOO_LARGE}", way_out)
-            yield Piece(name, line, line, b"", _refuse_line)
+            yield Portion(name, line, line, b"", _refuse_line)
             line, offset = line + 1, None
             continue
         newlines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # 6 times as fast as bytes.count
         if newlines < len(data) and not data.isspace():
-            yield Piece(name, line, line + newlines - data.endswith(b"\n"), data, _parse_lines, offset)
+            yield Portion(name, line, line + newlines - data.endswith(b"\n"), data, _parse_lines, offset)
         line += newlines
         offset = None if offset is None else offset + len(data)
 
@@ -181,25 +181,25 @@ def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes | None]:
     yield b"".join(held)
 
 
-def _parse_from_file(path: Path, size: int, digest: bytes, piece: Piece) -> Iterator[RawRecord]:
+def _parse_from_file(path: Path, size: int, digest: bytes, portion: Portion) -> Iterator[RawRecord]:
     """For a worker to read the bytes itself costs a twentieth of sending them through a pipe."""
     with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(piece.offset or 0)
-        piece = piece._replace(data=file.read(size))
-    if xxhash.xxh3_128_digest(piece.data) != digest:
-        raise changed(piece.source)
-    return _parse_lines(piece)
+        file.seek(portion.offset or 0)
+        portion = portion._replace(data=file.read(size))
+    if xxhash.xxh3_128_digest(portion.data) != digest:
+        raise changed(portion.source)
+    return _parse_lines(portion)
 
 
-def _parse_lines(piece: Piece) -> Iterator[RawRecord]:
-    for line, text in enumerate(io.BytesIO(piece.data), piece.first):  # several times as fast as split
+def _parse_lines(portion: Portion) -> Iterator[RawRecord]:
+    for line, text in enumerate(io.BytesIO(portion.data), portion.first):  # several times as fast as split
         if not text.isspace():
             try:
                 value = parse_json(text)
             except InvalidRecord as refusal:
                 value = refusal.with_traceback(None)
-            yield RawRecord(piece.source, line, len(text), value)
+            yield RawRecord(portion.source, line, len(text), value)
 
 
-def _refuse_line(piece: Piece) -> Iterator[RawRecord]:
-    yield RawRecord(piece.source, piece.first, 0, too_large())
+def _refuse_line(portion: Portion) -> Iterator[RawRecord]:
+    yield RawRecord(portion.source, portion.first, 0, too_large())

@@ -15,7 +15,7 @@ from typing import Any
 from packer.errors import PackerError, record_at
 from packer.json_text import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, cause_of
 from packer.read.keys import ANSWER, MESSAGES, ROLE, ROLE_OF, plain_key
-from packer.read.pieces import BLOCK_BYTES, Reading
+from packer.read.portions import BLOCK_BYTES, Reading
 from packer.read.splits import SPLIT_WORDS
 
 SPACE = re.compile(r"[ \t\r\n]*")

@@ -22,9 +22,9 @@ from typing import IO, Any
 from packer.errors import InvalidRecord, PackerError, plural
 from packer.json_text import MAX_RECORD_BYTES
 from packer.read.files import Part
-from packer.read.pieces import (
-    PIECE_BYTES,
-    Piece,
+from packer.read.portions import (
+    PORTION_BYTES,
+    Portion,
     RawRecord,
     Reading,
     TextFile,
@@ -49,7 +49,7 @@ WELL_QUOTED = re.compile(r'[^"]*|"([^"]|"")*+"')
 PLAIN_FORMAT = re.compile(r"([$€£¥]?)(#,##0|0+)(?:\.(0+))?(%| ?[$€£¥]|)")
 
 
-def _sheet_pieces(rows: Iterator[Row], name: str, reading: Reading) -> Iterator[Piece]:
+def _sheet_portions(rows: Iterator[Row], name: str, reading: Reading) -> Iterator[Portion]:
     if not (top := list(islice(rows, TOP_ROWS))):
         return
     index = _header_index(top, reading)
@@ -70,10 +70,10 @@ def _sheet_pieces(rows: Iterator[Row], name: str, reading: Reading) -> Iterator[
     # Some programs end every row with a separator. In a single row, an empty cell too many is a cell that slipped.
     most_cells = max(len(names), min((len(cells) for _, cells in top[index + 1 :]), default=0))
     repeats = 0  # of the header, in files that were joined with `cat`
-    for some in gathered(chain(top[index + 1 :], rows), lambda row: sum(map(len, row[1])) + len(row[1]), PIECE_BYTES):
+    for some in gathered(chain(top[index + 1 :], rows), lambda row: sum(map(len, row[1])) + len(row[1]), PORTION_BYTES):
         data = [(line, cells) for line, cells in some if [cells[0].lstrip("\ufeff"), *cells[1:]] != header]
         repeats += len(some) - len(data)
-        yield Piece(name, some[0][0], some[-1][0], pickle.dumps((names, most_cells, data), 5), _parse_rows)
+        yield Portion(name, some[0][0], some[-1][0], pickle.dumps((names, most_cells, data), 5), _parse_rows)
     if repeats:
         reading.warnings.append(f"{name}: packer skipped {plural(repeats, 'repeat')} of the header.")
 
@@ -93,10 +93,10 @@ def _filled_columns(cells: list[str]) -> list[int]:
     return [column for column, cell in enumerate(cells) if cell.strip()]
 
 
-def _parse_rows(piece: Piece) -> Iterator[RawRecord]:
-    names, most_cells, rows = pickle.loads(piece.data)
+def _parse_rows(portion: Portion) -> Iterator[RawRecord]:
+    names, most_cells, rows = pickle.loads(portion.data)
     value_of = partial(_value_of, names, _filled_columns(names)[-1] + 1 if any(names) else 0, most_cells)
-    return (record_of_row(piece.source, line, value_of, cells) for line, cells in rows)
+    return (record_of_row(portion.source, line, value_of, cells) for line, cells in rows)
 
 
 def _value_of(names: list[str], least_cells: int, most_cells: int, cells: list[str]) -> dict:
@@ -114,12 +114,12 @@ def _value_of(names: list[str], least_cells: int, most_cells: int, cells: list[s
     return {name or f"column {number}": cell for number, (name, cell) in numbered if name or cell.strip()}
 
 
-def csv_pieces(file: TextFile, reading: Reading) -> Iterator[Piece]:
+def csv_portions(file: TextFile, reading: Reading) -> Iterator[Portion]:
     encoding = encoding_of(file, reading, may_guess=True)
     dialect = dialect_and_header(next(file.blocks(encoding), b""), reading)[0] | {"strict": True}
     if dialect["delimiter"] == "\t" and _quotes_are_text(file.lines(encoding)):
         dialect["quoting"] = csv.QUOTE_NONE
-    return _sheet_pieces(_csv_rows(file.lines(encoding), dialect, file.name), file.name, reading)
+    return _sheet_portions(_csv_rows(file.lines(encoding), dialect, file.name), file.name, reading)
 
 
 def dialect_and_header(head: bytes, reading: Reading) -> tuple[dict[str, Any], list[str]]:
@@ -174,7 +174,7 @@ def _csv_rows(lines: Iterable[str], dialect: dict[str, Any], name: str) -> Itera
         ) from None
 
 
-def workbook_pieces(path: str, name: str, part: Part, reading: Reading) -> Iterator[Piece]:
+def workbook_portions(path: str, name: str, part: Part, reading: Reading) -> Iterator[Portion]:
     try:
         with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):
             is_xlsx = zipfile.is_zipfile(file) and "xl/workbook.xml" in zipfile.ZipFile(file).namelist()
@@ -194,7 +194,7 @@ def workbook_pieces(path: str, name: str, part: Part, reading: Reading) -> Itera
                 f"{', '.join(others)}. To read one, name the workbook itself and pass --subset."
             )
     for title in files_by_name(name, titles, Part(part.split), reading.warnings):
-        yield from _sheet_pieces(iter(sheets[title]), name if len(book) == 1 else f"{name}#{title}", reading)
+        yield from _sheet_portions(iter(sheets[title]), name if len(book) == 1 else f"{name}#{title}", reading)
 
 
 def _has_known_names(top: list[Row], reading: Reading) -> bool:

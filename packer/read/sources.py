@@ -16,7 +16,7 @@ from typing import Any
 
 from packer.arguments import InMemory
 from packer.errors import PackerError, UsageError, plural
-from packer.read.chunks import pieces_of
+from packer.read.chunks import portions_of
 from packer.read.files import (
     BUNDLE_NAME,
     DATA_NAME,
@@ -30,7 +30,7 @@ from packer.read.files import (
     file_or_listing,
 )
 from packer.read.memory import spooled
-from packer.read.pieces import Reading
+from packer.read.portions import Reading
 from packer.read.splits import (
     choose,
     configs_of,
@@ -173,8 +173,8 @@ def _data_among(name: str, files: Listing, is_glob: bool, warnings: list[str]) -
 
 
 def _has_known_columns(source: Source) -> bool:
-    for piece in pieces_of(source, Reading(encoding="latin-1")):  # known names are ASCII, so no guess is needed
-        first = next((record.value for record in piece.parse(piece) if isinstance(record.value, dict)), None)
+    for portion in portions_of(source, Reading(encoding="latin-1")):  # known names are ASCII, so no guess is needed
+        first = next((record.value for record in portion.parse(portion) if isinstance(record.value, dict)), None)
         return first is None or Reading().count_known(first) > 0
     return False
 

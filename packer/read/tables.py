@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from packer.errors import InvalidRecord, PackerError
 from packer.json_text import parse_embedded
-from packer.read.pieces import PIECE_BYTES, Piece, RawRecord, Reading, gathered, record_of_row, require_distinct
+from packer.read.portions import PORTION_BYTES, Portion, RawRecord, Reading, gathered, record_of_row, require_distinct
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 TABLE_MAGIC = (PARQUET, ARROW_FILE, ARROW_STREAM)
@@ -25,11 +25,11 @@ Convert = Callable[[Any], Any]
 Classes = dict[str, list[str]]  # the names of each ClassLabel, by its path
 
 
-def table_pieces(paths: list[str], name: str, reading: Reading) -> Iterator[Piece]:
+def table_portions(paths: list[str], name: str, reading: Reading) -> Iterator[Portion]:
     """The rows are numbered on through all the files."""
     row, parse = 1, partial(_parse_table, reading.keep)
     try:
-        for batches in gathered(_cut(chain.from_iterable(map(_batches, paths))), attrgetter("nbytes"), PIECE_BYTES):
+        for batches in gathered(_cut(chain.from_iterable(map(_batches, paths))), attrgetter("nbytes"), PORTION_BYTES):
             table, sink = pa.Table.from_batches(batches), pa.BufferOutputStream()
             require_distinct(table.schema.names, name)
             if kept := [one.name for one in table.schema if one.name in reading.keep and _holds_bytes(one.type)]:
@@ -39,7 +39,7 @@ def table_pieces(paths: list[str], name: str, reading: Reading) -> Iterator[Piec
                 )
             with pa.ipc.new_stream(sink, table.schema) as writer:
                 writer.write_table(table)
-            yield Piece(name, row, row + len(table) - 1, sink.getvalue().to_pybytes(), parse)
+            yield Portion(name, row, row + len(table) - 1, sink.getvalue().to_pybytes(), parse)
             row += len(table)
     except (pa.ArrowException, OSError, ValueError) as error:
         detail = f"{name}: is not readable Parquet or Arrow ({str(error).strip().rstrip('.')})."
@@ -68,12 +68,12 @@ def _batches(path: str) -> Iterator[pa.RecordBatch]:
 
 def _cut(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        step = PIECE_BYTES * len(batch) // max(batch.nbytes, len(batch), 1) + 1
+        step = PORTION_BYTES * len(batch) // max(batch.nbytes, len(batch), 1) + 1
         yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
-def _parse_table(keep: Sequence[str], piece: Piece) -> Iterator[RawRecord]:
-    reader = pa.ipc.open_stream(piece.data)
+def _parse_table(keep: Sequence[str], portion: Portion) -> Iterator[RawRecord]:
+    reader = pa.ipc.open_stream(portion.data)
     classes: Classes = {}
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # `datasets` did not write the table
         classes = dict(_classes(json.loads(reader.schema.metadata[b"huggingface"])["info"]["features"], ""))
@@ -85,8 +85,8 @@ def _parse_table(keep: Sequence[str], piece: Piece) -> Iterator[RawRecord]:
             raise row
         return _converted(row, converters)
 
-    rows = enumerate(chain.from_iterable(map(_rows, reader)), piece.first)
-    return (record_of_row(piece.source, line, value_of, row) for line, row in rows)
+    rows = enumerate(chain.from_iterable(map(_rows, reader)), portion.first)
+    return (record_of_row(portion.source, line, value_of, row) for line, row in rows)
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict | InvalidRecord]:

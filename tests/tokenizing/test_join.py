@@ -10,7 +10,7 @@ from tests.support import contents, read_samples, rollout, tokenized
 
 def test_joined_files_hold_the_same_samples_and_do_not_depend_on_the_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
-    monkeypatch.setattr("packer.read.pieces.BLOCK_BYTES", 8)
+    monkeypatch.setattr("packer.read.portions.BLOCK_BYTES", 8)
     records = [rollout(5 + n, reward=0.5 if n == 20 else n) for n in range(40)]  # one chunk widens the others
     out, options = tmp_path / "packed", {"keep": ["reward"], "tokenizer": RELEASED / "tiny"}
     tokenized(tmp_path, records, workers=1, **options)

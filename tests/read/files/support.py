@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packer.read.chunks import read_chunks, records_of
-from packer.read.pieces import Reading
+from packer.read.portions import Reading
 from packer.read.sources import find_sources
 
 

@@ -16,10 +16,10 @@ import packer
 from packer import PackerError
 from packer.errors import InvalidRecord
 from packer.json_text import parse_json
-from packer.read import documents, pieces
+from packer.read import documents, portions
 from packer.read.chunks import read_chunks, records_of
 from packer.read.files import Source
-from packer.read.pieces import Reading
+from packer.read.portions import Reading
 from tests.read.files.support import parquet, read, read_records, written
 from tests.support import assistant, chat, cli, read_jsonl, read_samples, texts_of, user, write_jsonl
 
@@ -62,7 +62,7 @@ FORMS = {
 @pytest.mark.parametrize("block", [1 << 20, 200])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_records(form, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "BLOCK_BYTES", block)
+    monkeypatch.setattr(portions, "BLOCK_BYTES", block)
     (tmp_path / "data.txt").write_bytes(FORMS[form])
     assert read(tmp_path / "data.txt")[0] == RECORDS
 
@@ -135,7 +135,7 @@ def test_blank_lines_count_as_lines_wherever_the_blocks_end(tmp_path_factory, li
     lines = ["{}", *lines]
     path = written(tmp_path_factory.getbasetemp() / "blank.jsonl", "\n".join([*lines, ""]).encode("utf-8-sig"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "BLOCK_BYTES", block)
+        patch.setattr(portions, "BLOCK_BYTES", block)
         found = [(record.line, record.value) for record in read_records(path)[0]]
     assert found == [(number, json.loads(line)) for number, line in enumerate(lines, 1) if line.strip()]
 
@@ -145,7 +145,7 @@ def test_the_lines_around_those_that_are_too_large_keep_their_numbers(tmp_path_f
     lines = ["{}", *lines]
     path = written(tmp_path_factory.getbasetemp() / "large.jsonl", "\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "BLOCK_BYTES", block)
+        patch.setattr(portions, "BLOCK_BYTES", block)
         patch.setattr("packer.read.chunks.MAX_RECORD_BYTES", 50)
         found = [(record.line, getattr(record.value, "reason", record.value)) for record in read_records(path)[0]]
     assert found == [(number, {} if line == "{}" else "too_large") for number, line in enumerate(lines, 1)]
@@ -181,7 +181,7 @@ def test_an_array_is_cut_into_the_items_that_json_finds(tmp_path_factory, items,
     text = json.dumps(document, indent=indent, ensure_ascii=False)
     path = written(tmp_path_factory.getbasetemp() / "array.json", text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "BLOCK_BYTES", block)
+        patch.setattr(portions, "BLOCK_BYTES", block)
         assert [(record.line, record.value) for record in read_records(path)[0]] == list(enumerate(items, 1))
 
 
@@ -244,7 +244,7 @@ def test_a_list_that_column_names_is_no_wrapper(tmp_path):
 
 
 def test_a_wrapper_may_be_larger_than_a_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(portions, "BLOCK_BYTES", 20)
     monkeypatch.setattr(documents, "MAX_RECORD_BYTES", 200)
     assert read(write_jsonl(tmp_path / "a.json", [{"data": PAIRS * 50}]))[0] == PAIRS * 50
 

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packer import PackerError
-from packer.read import pieces
+from packer.read import portions
 from packer.read.sheets import cell_text
 from tests.read.files.support import read, read_records, written
 
@@ -61,7 +61,7 @@ cells = st.text('ab ,;\t"\r\né\u2028', max_size=6)
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator, block):
     path = written(tmp_path_factory.getbasetemp() / "written.csv", as_csv([HEADER, *rows], separator))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "BLOCK_BYTES", block)
+        patch.setattr(portions, "BLOCK_BYTES", block)
         assert read(path) == (as_records(rows), "")
 
 
@@ -151,7 +151,7 @@ def test_odd_but_clear_files_are_read(text, expected, tmp_path):
     ],
 )
 def test_a_code_page_is_guessed_with_a_warning(encoding, row, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "BLOCK_BYTES", 51)
+    monkeypatch.setattr(portions, "BLOCK_BYTES", 51)
     rows = [["plain", "ASCII"]] * 20 + [row]
     values, warnings = read(written(tmp_path / "a.csv", as_csv([HEADER, *rows]).encode(encoding)))
     assert values == as_records(rows) and "--encoding" in warnings and row[0] in warnings

@@ -15,7 +15,7 @@ import packer
 from packer import PackerError
 from packer.read import chunks
 from packer.read.files import Source
-from packer.read.pieces import Reading
+from packer.read.portions import Reading
 from tests.read.files.support import parquet, read, read_records, written
 from tests.support import assistant, chat, contents, user, write_jsonl
 

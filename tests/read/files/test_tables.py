@@ -151,12 +151,12 @@ def test_text_that_is_not_utf8_spoils_only_its_row(tmp_path):
 def test_rows_keep_their_numbers_and_hashes_however_the_table_is_cut(tmp_path, monkeypatch):
     rows = [{"a": "x" * (number % 50), "n": number} for number in range(300)]
     whole, _ = read_records(written(tmp_path / "a.parquet", parquet(rows)))
-    monkeypatch.setattr(tables, "PIECE_BYTES", 200)
+    monkeypatch.setattr(tables, "PORTION_BYTES", 200)
     assert read_records(written(tmp_path / "a.parquet", parquet(rows, row_group_size=70)))[0] == whole
     assert [(record.line, record.value) for record in whole] == list(enumerate(rows, 1))
 
 
-def test_workers_write_the_same_bytes_from_every_sort_of_piece(tmp_path, monkeypatch):
+def test_workers_write_the_same_bytes_from_every_sort_of_portion(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     rows = [{"prompt": "Q", "answer": "A", "score": None}, {"prompt": "R", "answer": "B", "score": 0.5}]
     written(tmp_path / "in/a.parquet", parquet(rows))

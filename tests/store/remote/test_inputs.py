@@ -13,7 +13,7 @@ import packer
 from packer import PackerError
 from packer.cli.app import run
 from packer.read.chunks import read_chunks, records_of
-from packer.read.pieces import Reading
+from packer.read.portions import Reading
 from packer.read.sources import find_sources
 from packer.urls import shown
 from tests.read.files.support import parquet

@@ -1,6 +1,6 @@
-"""What the readers of all formats share: the pieces that they make, and a file as text.
+"""What the readers of all formats share: the portions that they make, and a file as text.
 
-The driver cuts a source into pieces, which hold whole records. A worker parses a piece into its records.
+The driver cuts a source into portions, which hold whole records. A worker parses a portion into its records.
 """
 
 import bz2
@@ -25,7 +25,7 @@ from packer.errors import InvalidRecord, PackerError
 from packer.json_text import MAX_RECORD_BYTES, TOO_LARGE, too_large
 from packer.read.keys import ANSWER, CHOSEN, MESSAGES, PROMPT, REJECTED, SYSTEM, TOOLS, plain_key
 
-PIECE_BYTES = BLOCK_BYTES = 1 << 20
+PORTION_BYTES = BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 1 << 16
 DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 UNPACKERS: dict[bytes, Callable] = {
@@ -67,14 +67,14 @@ class RawRecord(NamedTuple):
     value: Any  # as JSON would give it, or the InvalidRecord that says why there is none
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """Whole records of one source, from line or row `first` to `last`, still unparsed."""
 
     source: str
     first: int
     last: int
     data: bytes
-    parse: Callable[["Piece"], Iterator[RawRecord]]
+    parse: Callable[["Portion"], Iterator[RawRecord]]
     offset: int | None = None  # where the file holds these very bytes, if it does
 
 
