@@ -14,7 +14,7 @@ from packer.store.download import NO_ROOM, RemoteShards, cache_entry, fetch, lis
 from packer.store.manifest import MANIFEST, PARTS
 from packer.store.remote import Remote
 from packer.store.shards import ShardsFolder
-from packer.store.upload import finish_copied_upload
+from packer.store.staging import finish_publishing
 from packer.urls import is_url
 from packer.workers import in_parallel
 
@@ -34,7 +34,7 @@ def parts_of(root: Where) -> list[Where]:
     """The parts of the build that it holds, the training part first, or else the folder itself."""
     train, validation = (root / part for part in PARTS)
     if isinstance(train, Path):
-        finish_copied_upload(train)
+        finish_publishing(train)
     if _holds_output(root) or not (train.is_dir() if isinstance(train, Path) else _holds_output(train)):
         return [root]
     return [train, validation] if _holds_output(validation) else [train]

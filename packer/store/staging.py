@@ -192,9 +192,8 @@ def renamed_to(path: Path, scratch: Path) -> Iterator[Path]:
     temporary.replace(path)
 
 
-def finished_folder(root: Path, name: str, job: str, command: str) -> Path:
-    """The folder `name` as the last finished run left it, or an error that says how to get one."""
-    require_no_url("the output folder", root)
+def finish_publishing(root: Path) -> None:
+    """Move into place what a run, or an upload that was copied down, left half moved."""
     finish_copied_upload(root)
     place = Path(os.path.abspath(root))  # noqa: PTH100  # `resolve` would follow links
     way_out = "A run stopped while it moved its output into place. Fix the cause, or copy the folder elsewhere."
@@ -202,6 +201,12 @@ def finished_folder(root: Path, name: str, job: str, command: str) -> Path:
         if any(os.path.lexists(top / WORK / sign) for sign in (f"{READY}/new", JOURNAL)):
             with explaining_faults(root, way_out), _working_in(top / WORK):
                 pass
+
+
+def finished_folder(root: Path, name: str, job: str, command: str) -> Path:
+    """The folder `name` as the last finished run left it, or an error that says how to get one."""
+    require_no_url("the output folder", root)
+    finish_publishing(root)
     if inside(root, name).is_dir():
         return root / name
     if (root / WORK / job).exists():

@@ -212,7 +212,7 @@ def finish_copied_upload(part: Path) -> None:
 
     Each step can be done again, also by several processes at once.
     """
-    top = part.absolute().parent
+    top = part.absolute().parent.resolve()  # the user may name it by a link
     manifest = top_manifest(top, "build") if part.absolute().name in PARTS else None
     if not manifest or manifest["kind"] != UNFINISHED:
         return

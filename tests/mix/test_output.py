@@ -264,6 +264,14 @@ def test_a_build_that_dies_while_it_publishes_never_shows_parts_of_two_builds(re
     assert contents(tmp_path / "out") == contents(tmp_path / "new/out")
 
 
+def test_a_first_build_that_dies_while_it_publishes_is_exported_with_both_parts(tmp_path):
+    built(tmp_path, SOURCES, **KEYS)
+    (new := tmp_path / "out/.packer-work/ready/new").mkdir(parents=True)
+    (tmp_path / "out/validation").rename(new / "validation")
+    packer.export(tmp_path / "out", to="jsonl", out=tmp_path / "lines")
+    assert sorted(path.name for path in (tmp_path / "lines").iterdir()) == ["manifest.json", "train", "validation"]
+
+
 def test_a_validation_part_goes_when_the_recipe_no_longer_has_one(tmp_path):
     built(tmp_path, SOURCES, **KEYS)
     built(tmp_path, SOURCES)
