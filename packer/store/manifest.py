@@ -81,7 +81,7 @@ def write_manifest(folder: Path, kind: str, body: Json) -> Json:
 
 def seal_of(folder: Path) -> str:
     """The seal that ends its manifest, with none of the rest read. Empty if there is no manifest."""
-    with suppress(OSError), (folder / MANIFEST).open("rb") as file:
+    with suppress(OSError), inside(folder, MANIFEST).open("rb") as file:
         file.seek(-SEAL_DIGITS - len('"\n}\n'), os.SEEK_END)
         return file.read(SEAL_DIGITS).decode(errors="replace")
     return ""

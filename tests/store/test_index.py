@@ -1,5 +1,7 @@
 """A shard opens by its index, and verifies only what is read."""
 
+import os
+
 import pytest
 
 import packer
@@ -32,6 +34,13 @@ def test_the_list_of_token_files_is_read_only_if_it_has_changed(out, monkeypatch
         assert ShardsFolder(out).shard(0).row(0)
     tokenized(out.parent, [rollout(5)], tokenizer=RELEASED / "tiny", workers=1)
     with pytest.raises(PackerError, match="made from other tokens"):
+        ShardsFolder(out)
+
+
+def test_a_pipe_in_place_of_that_list_is_refused_and_not_waited_for(out):
+    (out / "tokens/manifest.json").unlink()
+    os.mkfifo(out / "tokens/manifest.json")
+    with pytest.raises(PackerError, match="is neither a file nor a folder"):
         ShardsFolder(out)
 
 
