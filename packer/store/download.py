@@ -120,8 +120,9 @@ class RemoteShards(ShardsFolder):
             with suppress(PackerError):  # it is not there yet, or damaged
                 return map_verified(entry, cached)
             try:
+                if found := self._file(name).find():
+                    make_room(found.size or 0)
                 fetch(self._file(name), entry, file["checksum"])
-                make_room()
                 return map_verified(entry, cached)
             except PackerError as error:
                 if self._was_replaced():
@@ -172,13 +173,13 @@ def fetch(remote: Remote, entry: Path, expected: str) -> Path:
             part.unlink(missing_ok=True)
 
 
-def make_room() -> None:
+def make_room(size: int = 0) -> None:
     """The files that were used longest ago go first. One that is in use stays, whatever the limit."""
     entries = []
     for entry in cache_folder().glob("shards/*"):
         with suppress(OSError):
             entries.append((entry.stat().st_mtime, sum(path.stat().st_size for path in entry.iterdir()), entry))
-    excess = sum(its_size for _, its_size, _ in entries) - cache_limit("PACKER_SHARD_CACHE_GB", DEFAULT_GIGABYTES)
+    excess = size + sum(entry[1] for entry in entries) - cache_limit("PACKER_SHARD_CACHE_GB", DEFAULT_GIGABYTES)
     for _, its_size, entry in sorted(entries):
         if excess > 0 and its_size:
             with suppress(OSError), (entry / "in-use").open("a+") as file:

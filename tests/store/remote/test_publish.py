@@ -77,7 +77,7 @@ def test_wherever_an_upload_breaks_one_whole_build_is_there(is_first, builds, wr
         if "manifest.json" in there:
             whole = listed(there)
             seen.append([old, new].index(whole))
-            copy = laid_out(tmp_path / str(allowed), there)
+            (copy := tmp_path / f"link-{allowed}").symlink_to(laid_out(tmp_path / str(allowed), there))
             assert parts_of(Remote(url)) == [Remote(url) / "train", Remote(url) / "validation"]
             for part in ("validation", "train"):
                 assert packer.check(copy / part)["ok"]
@@ -213,6 +213,17 @@ def test_the_shard_cache_keeps_to_its_limit_but_keeps_what_is_in_use(builds, buc
         RemoteShards(f"{bucket}/train").batches(rank)
     kept = {path.read_bytes() for path in tmp_path.glob("shards/*/file")}
     assert kept == {builds[0][f"train/shards/rank-0000{rank}.arrow"] for rank in (0, 2)}
+
+
+def test_the_shard_cache_makes_room_before_a_download(builds, bucket, tmp_path, monkeypatch):
+    size = max(len(builds[0][f"train/shards/rank-0000{rank}.arrow"]) for rank in (0, 1))
+    monkeypatch.setenv("PACKER_CACHE", str(tmp_path))
+    monkeypatch.setenv("PACKER_SHARD_CACHE_GB", str((size + 1) / 1e9))
+    upload_build(bucket, builds[0])
+    RemoteShards(f"{bucket}/train").batches(0)
+    shards, held, download = RemoteShards(f"{bucket}/train"), [], Remote.download
+    monkeypatch.setattr(Remote, "download", lambda *its: held.extend(tmp_path.glob("shards/*/file")) or download(*its))
+    assert shards.batches(1) and held == []
 
 
 def test_a_damaged_shard_is_refused_in_the_store_and_fetched_again_in_the_cache(builds, bucket, tmp_path, monkeypatch):
