@@ -189,10 +189,13 @@ class Fates:
         most, gifts = [supply.tokens for supply in supplies], {}
         while len(short := np.flatnonzero((needs := np.sum(self._budgets(most), axis=0)) > most)):
             for number in short.tolist():
-                if (repeat := supplies[number].repeat_for(needs[number])) is None:
+                name, supply = self.records.sources[number].name, supplies[number]
+                if not len(supply.most):
                     raise self._used_up(number)
-                name, most[number] = self.records.sources[number].name, supplies[number].tokens_within(repeat)
-                gifts[name] = f"{name} `repeat: {float(repeat):g}`"
+                if (repeat := supply.repeat_for(needs[number])) is None:
+                    cause = f"is to give {needs[number]:,} trained tokens, and has {supply.tokens:,}."
+                    raise self._recipe.fault(("sources", name), cause, "Give it more data, or lower `tokens`.")
+                most[number], gifts[name] = supply.tokens_within(repeat), f"{name} `repeat: {float(repeat):g}`"
         if gifts:
             way_out = f"Give {' and '.join(gifts.values())}, or lower `tokens`."
             raise self._recipe.fault(("sources", next(iter(gifts))), "cannot fill its part of the budget.", way_out)

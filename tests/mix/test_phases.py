@@ -128,6 +128,12 @@ def test_the_repeats_that_an_error_names_fill_the_budget(budget, shares, tmp_pat
     assert_meets(trained(tmp_path), 20_000)
 
 
+def test_a_budget_that_no_repeat_fills_is_refused_with_both_figures(tmp_path):
+    tokens = built(tmp_path, {"a": chats(3)})["sources"]["a"]["trained_tokens"]
+    with pytest.raises(PackerError, match=f"to give 2,000,000 trained tokens, and has {tokens}.\n.*lower `tokens`"):
+        built(tmp_path, {"a": chats(3)}, tokens="2M")
+
+
 def test_a_budget_that_whole_records_miss_is_a_warning(tmp_path):
     (warning,) = built(tmp_path, {"a": chats(3)}, tokens=70)["warnings"]
     assert "the budget is missed by" in warning
