@@ -62,9 +62,9 @@ def result_of(run: Run, fates: Fates, figures: Json, plans: Json, failures: list
     warnings = _source_warnings(fates) + fates.records.test_sets.warnings + _phase_warnings(recipe, fates, phases)
     warnings += _mixture_warnings(recipe, fates, figures)
     warnings += [warning for plan in plans.values() for warning in plan.pop("warnings")]
-    left_out = _in_no_shard(run.stage.new / "train")
+    left_out = {part: _in_no_shard(run.stage.new / part) for part, plan in plans.items() if plan["dropped"]}
     for source in sources:
-        in_no_shard = {"train": dict(left_out[source.name])} if source.name in left_out else {}
+        in_no_shard = {part: dict(counts[source.name]) for part, counts in left_out.items() if source.name in counts}
         figures[source.name] |= {"in_no_shard": in_no_shard, "reused": source.reused}
     return {
         "out": str(run.stage.root),

@@ -28,6 +28,14 @@ def test_a_warning_about_the_input_reaches_the_report_of_the_part(tmp_path):
     assert "remark" in warning and packer.stats(tmp_path / "out/train")["input_warnings"] == [warning]
 
 
+def test_a_group_that_the_validation_shards_lack_is_counted_by_source(tmp_path):
+    groups = [group for group in range(30) for _ in range(2 if group < 17 else 4)]
+    data = [record | {"g": group} for record, group in zip(chats(len(groups)), groups, strict=True)]
+    balance = {"dp": 1, "max_tokens": 2000, "group_by": "g", "drop_incomplete": True}
+    result = built(tmp_path, {"a": data}, keep=["g"], balance=balance, validation={"share": 0.2, "seed": 2})
+    assert result["sources"]["a"]["in_no_shard"] == {"validation": {"incomplete_group": 6}}
+
+
 def test_samples_that_no_shard_holds_are_counted_by_source(tmp_path, capsys):
     balance = {"dp": 2, "batch_size": 8, "drop_last": True}
     result = built(tmp_path, {"a": chats(30), "b": chats(33, 1)}, balance=balance, validation=0.4)
