@@ -7,6 +7,7 @@ from typing import Any
 from packer.cli.output import counted, print_table, say, say_wrapped
 from packer.errors import plural
 from packer.options import WHY_IN_NO_SHARD
+from packer.wording import in_keys
 
 RANKS_A_LINE = 8
 HEADINGS = ("source", "records", "dropped", "held out", "shortened", "samples", "trained tokens", "share", "repeat", "")
@@ -116,7 +117,7 @@ def print_build(result: dict[str, Any]) -> None:
     if added := result["added_tokens"]:
         say(f"Added {' '.join(added)}; the embedding needs {result['embedding_size']:,} rows")
     say(f"\n{out}/train: {'passed the check' if result['ok'] else 'FAILED the check'}")
-    print_table(plan_rows(result["train"]))
+    print_table((label, in_keys(text)) for label, text in plan_rows(result["train"]))
     if result["validation"]:
         say(f"{out}/validation")
         print_table(row for row in plan_rows(result["validation"]) if row[0] in ("samples", "dropped"))
@@ -140,7 +141,7 @@ def _print_losses(name: str, figures: dict[str, Any], out: str) -> None:
     if changes := figures["changed_by_reason"]:
         say(f"{name}: changed {counted(changes).strip()}")
     for part, counts in figures["in_no_shard"].items():
-        say(f"{name}: balance left out {left_out(counts)}; see `dropped` in {out}/{part}/shards/manifest.json")
+        say(f"{name}: balance left out {in_keys(left_out(counts))}. See {out}/{part}/shards/manifest.json")
 
 
 def _row(name: str, figures: dict[str, Any]) -> tuple[object, ...]:
@@ -159,7 +160,7 @@ def _row(name: str, figures: dict[str, Any]) -> tuple[object, ...]:
 
 
 def print_export(result: dict[str, Any]) -> None:
-    say(f"Wrote {plural(result['rows'], 'row')} to {result['out']}")
+    say(f"Wrote {plural(result['rows'], 'line' if result['to'] == 'jsonl' else 'row')} to {result['out']}")
     for owner, settings in result["settings"].items():
         say(f"\n{owner}:")
         reads_yaml = owner in ("axolotl", "LLaMA-Factory")

@@ -60,6 +60,8 @@ def result_of(run: Run, fates: Fates, figures: Json, plans: Json, failures: list
     recipe, sources = run.recipe, fates.records.sources
     phases = _by_phase(recipe, fates, plans["train"])
     warnings = _source_warnings(fates) + fates.records.test_sets.warnings + _phase_warnings(recipe, fates, phases)
+    if plans["train"]["dropped"] and recipe.phases[0].tokens:
+        warnings += _drop_last_warnings(run.stage.new / "train", sum(phase["budget"] for phase in phases))
     warnings += _mixture_warnings(recipe, fates, figures)
     warnings += [warning for plan in plans.values() for warning in plan.pop("warnings")]
     left_out = {part: _in_no_shard(run.stage.new / part) for part, plan in plans.items() if plan["dropped"]}
@@ -128,6 +130,14 @@ def _phase_warnings(recipe: Recipe, fates: Fates, phases: list[Json]) -> list[st
             if 100 * abs(share - (wanted := part / total)) > SHARE_POINTS:
                 warnings.append(f"{source} has {share:.1%} of the trained tokens and not {wanted:.1%}, {too_small}")
     return list(dict.fromkeys(warnings))
+
+
+def _drop_last_warnings(part: Path, budget: int) -> list[str]:
+    left_out = read_manifest(part / "shards")["dropped"].get("last", [])
+    lacking = int(TokensFolder(part).sizes()[1][left_out].sum())
+    if 100 * lacking <= BUDGET_PERCENT * budget:
+        return []
+    return [f"the budget is missed by {plural(lacking, 'token')}, which `drop_last` leaves out."]
 
 
 def _mixture_warnings(recipe: Recipe, fates: Fates, figures: dict[str, Json]) -> list[str]:

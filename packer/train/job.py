@@ -101,7 +101,7 @@ class Job:
 
     def advise_on_plan(self, resume: str = RESUME) -> None:
         epochs = plural(self.train.settings["epochs"], "epoch")
-        self.advice.append(f"Train on exactly {self.train.dp} data-parallel ranks, in one pass.")
+        self.advice.append(f"Train on exactly {plural(self.train.dp, 'data-parallel rank')}, in one pass.")
         if self.train.first_step:
             self.advice.append(f"The export starts at step {self.train.first_step}. {resume}")
         else:

@@ -269,6 +269,10 @@ def as_jsonl(job: Job) -> Json:
                 for number, row in enumerate(rows):
                     file.writelines(_json_lines(row, number, shards, is_weighted))
     job.advice.append("Each rank reads its own file in order. Lines with one `row` are a micro-batch of their `step`.")
+    if is_weighted:
+        job.advice.append(
+            "Each line has `loss_weights` in place of `labels`. Multiply each token's loss by its weight."
+        )
     job.advise_on_plan(resume="Load that step's checkpoint, and skip no lines.")
     return {}
 

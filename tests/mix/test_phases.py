@@ -223,3 +223,11 @@ def test_a_change_that_loses_track_of_the_trained_samples_is_refused(tmp_path):
     assert re.search(
         r"from step.*\n +1 +2 ", cli("build", "recipe.yaml", "--out", tmp_path / "out", cwd=tmp_path).stdout
     )
+
+
+def test_a_budget_that_drop_last_cuts_short_gets_a_warning(tmp_path):
+    keys = {"tokens": 2000, "balance": {"dp": 4, "batch_size": 16, "drop_last": True}}
+    summary = built(tmp_path, {"a": chats(400, 0)}, **keys, **LENIENT)
+    in_shards = sum(sample[1] for sample in trained(tmp_path))
+    lacking = summary["phases"][0]["trained_tokens"] - in_shards
+    assert f"the budget is missed by {lacking:,} tokens, which `drop_last` leaves out." in summary["warnings"]
