@@ -4,6 +4,7 @@ That holds if the template does not look at the texts, which watcher.py finds ou
 is to strip each end, of all white space or of its newlines. Probes show which, and in what span the rest lies.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import cached_property
@@ -19,6 +20,7 @@ from packer.render.watcher import MARK
 STRIPS = (None, "\n", "")
 # The first tells the three apart. Each may also be how a generation prompt ends, which would move an answer's start.
 SPACES = ("\n\n\n\u2003", "  \n", "\t")
+UNPROBED = re.compile(r"\n*[^\S\n \t]")  # a prompt may end in other white space too, so such a text is rendered
 
 
 class Ends(NamedTuple):
@@ -58,7 +60,7 @@ class Mould:
         """`texts` are the contents, stripped."""
         # `strip` gives the same object if it strips nothing.
         ragged = list(compress(count(), map(is_not, contents, texts)))
-        if ragged and not self._ends:
+        if ragged and (not self._ends or any(UNPROBED.match(contents[index]) for index in ragged)):
             return None
         return self._filled(contents, texts, ragged, self._ends if ragged else [])
 

@@ -230,12 +230,12 @@ def test_a_plain_chat_with_known_roles_and_any_white_space_needs_no_jinja(name, 
 
 
 @pytest.mark.parametrize("body", ["", "|trim", ".lstrip('\\n')", ".rstrip().lstrip('\\n')", ".strip(' ')"])
-@pytest.mark.parametrize("prefill", ["", " ", "\n\n", "\t"])
+@pytest.mark.parametrize("prefill", ["", " ", "\n\n", "\t", "\r\n", "\u3000"])
 def test_white_space_at_the_ends_of_a_text_has_the_full_paths_mask(body, prefill, facts):
     source = f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}:{{{{ m.content{body} }}}}<|im_end|>{{% endfor %}}"
     source += f"{{{{ {'<|im_start|>assistant:' + prefill!r} if add_generation_prompt }}}}"
     fast, full = renderer_for(source, facts), renderer_for(source, facts, replays=False)
-    for before, after in product(["", " ", "\n", "\n\n \n", "\t", "\r\n", "\u3000"], repeat=2):
+    for before, after in product(["", " ", "\n", "\n\n \n", "\t", "\r\n", "\n\u3000"], repeat=2):
         conversation = Conversation([user(f"{after}Q{before}"), assistant(f"{before}A{after}")])
         assert all_of(draft_of(fast, conversation)) == all_of(draft_of(full, conversation))
 
