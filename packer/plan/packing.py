@@ -21,10 +21,10 @@ from packer.plan.totals import assign_ranks
 # Dealing is slow, so it is tried only on this few items, or if a row has this many, when it nearly always fits.
 _FEW_ITEMS = 50_000
 _ITEMS_A_ROW = 8
-_TIGHT_ENOUGH = 1.001  # rows, over their lower bound
-_LONGEST_SHARES = (0.005, 0.01, 0.02)
+_TIGHT_ENOUGH = 1.001  # rows, over their lower bound, if there are more items
+_LONGEST_SHARES = (0.005, 0.01, 0.015, 0.02)
 _LEVELLED_ROWS = 1024
-_OFFERS = 32  # the lengths that are tried as a row's last but one
+_OFFERS = 16  # the lengths that are tried as a row's last but one
 
 
 def pack(
@@ -53,9 +53,9 @@ def pack(
 def _pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.Generator) -> np.ndarray | None:
     """The row of each item: few rows, none empty, and a multiple of `dp`. None if there is no such packing."""
     fewest = divide_up(fewest_rows(lengths, max_tokens), dp) * dp
-    rows = _fill_rows(lengths, max_tokens)
+    rows, has_few = _fill_rows(lengths, max_tokens), len(lengths) <= _FEW_ITEMS
     for share in _LONGEST_SHARES:
-        if (pairs := int(share * len(lengths)) // 2) and _count(rows) > _TIGHT_ENOUGH * fewest:
+        if (pairs := int(share * len(lengths)) // 2) and _count(rows) > fewest * (1 if has_few else _TIGHT_ENOUGH):
             rows = min(rows, _longest_apart(lengths, max_tokens, 2 * pairs), key=_count)
     most = divide_up(_count(rows), dp) * dp
 
@@ -69,7 +69,6 @@ def _pack_rows(lengths: np.ndarray, max_tokens: int, dp: int, random: np.random.
         return sums_by(dealt(count), lengths, count).max() <= max_tokens
 
     # Dealt rows are the best: they are even, and each mixes long and short items. Bisect for the fewest that fit.
-    has_few = len(lengths) <= _FEW_ITEMS
     counts = range(fewest if has_few else most, min(most, len(lengths)) + 1, dp)
     if counts and (has_few or len(lengths) >= _ITEMS_A_ROW * most) and fits(counts[-1]):
         return dealt(counts[bisect_left(counts, True, key=fits)])
