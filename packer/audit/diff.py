@@ -135,9 +135,8 @@ def _hash_file(file: _File) -> tuple[_Hashes, dict[int, str]]:
     paths = batch.column("source").dictionary_encode()
     # In a recipe, a source is a name for any number of files.
     names = [file.entry.get("source", path) for path in paths.dictionary.to_pylist()]
-    place = field_digests(paths.dictionary.to_pylist())[view(paths.indices)] ^ view(batch.column("line")).view(
-        np.uint64
-    )
+    lines = view(batch.column("line")).astype(np.uint64)
+    place = field_digests(paths.dictionary.to_pylist())[view(paths.indices)] ^ lines
     content = view(batch.column(file.hash_column)).astype(np.uint64) if file.hash_column else place
     lengths, has_loss = sizes_of(batch.column("input_ids")), batch_labels(batch) != NO_LOSS
     weights, weight_runs = _hashes_of_weights(batch, lengths, has_loss)

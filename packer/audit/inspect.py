@@ -148,11 +148,8 @@ class _Finder:
             "stretches": spelled.stretches(),
         }
         # A sample that is shown for its partner's sake may lack the warning that was asked for.
-        if (
-            (name := self._query.warning)
-            and name not in shown["notes"]
-            and self._have_the_warning(name, sample, number)
-        ):
+        name = self._query.warning
+        if name and name not in shown["notes"] and self._have_the_warning(name, sample, number):
             shown["notes"].append(name)
             shown |= {} if self._earlier is None else {"repeats": int(self._earlier[number])}
         if self._query.tokens:

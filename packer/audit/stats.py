@@ -134,10 +134,8 @@ class Survey:
         plan, settings, image_work = shards.plan(), shards.settings, self.tokens.image_work
         lengths, cost = padded(self.samples.lengths, shards.pad_to), (settings["cost"], settings["hidden_size"])
         costs = costs_of(lengths, *cost, image_work)
-        loads, baseline = (
-            step_loads(plan, costs, saved_costs(plan, *cost)),
-            baseline_loads(plan, lengths, costs, settings),
-        )
+        loads = step_loads(plan, costs, saved_costs(plan, *cost))
+        baseline = baseline_loads(plan, lengths, costs, settings)
         figures, step = figures_of(plan, self.samples.lengths, settings, image_work), worst_step(loads)
         gates = self.tokens.manifest.get("recipe", {}).get("check") or {}
         limits = Limits(gates.get("max_spread"), gates.get("max_idle"))
