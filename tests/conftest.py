@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "exhaustive: more of what another test shows; only `make test-all` runs it")
+    config.addinivalue_line("markers", "exhaustive: slow, or more of what another test shows; for `make test-all`")
 
 
 def pytest_itemcollected(item):

@@ -80,6 +80,7 @@ def is_for_the_user(error):
     return isinstance(error, packer.PackerError) or is_from_rl
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", RIGHT)
 def test_a_value_of_any_type_gives_a_result_or_a_packer_error(case, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))

@@ -52,6 +52,7 @@ def test_deep_nesting_is_refused(depth, form, tmp_path):
         packer.tokenize(tmp_path / "deep", out=tmp_path / "out")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("source", "words"),
     [
@@ -105,6 +106,7 @@ def test_a_template_that_always_runs_away_stops_the_run(tmp_path):
         tokenized(tmp_path, [GOOD], chat_template=tmp_path / "t.jinja", skip_invalid=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("vocabulary", "odd"), [("qwen", "cafe\u0301"), ("qwen", "<|im_end|>"), ("smol", "\x04"), ("mistral", "▁")]
 )
@@ -125,6 +127,7 @@ def test_one_odd_character_sends_little_of_a_long_text_to_the_reference(
     assert texts_of(sample, True, name)[0].endswith(f"end{load_tokenizer(name).eos_token}")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "laguna", "mistral_medium_3_5"])
 def test_the_messages_rendered_grow_as_the_conversation_does(name, tmp_path, monkeypatch):
     render, rendered = sandbox.Sandbox.render, []

@@ -55,6 +55,7 @@ def test_no_line_closes_the_block_of_code(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("letter", ["x", "😀", "`", "\x1b"])
 def test_a_comment_fits_however_much_differs(letter, tmp_path):
     result = packer.diff(made(tmp_path, "old", chats(1)), made(tmp_path, "new", chats(1), system=letter * 300))

@@ -105,6 +105,7 @@ def test_other_shares_write_only_the_files_of_tokens_that_change_or_are_damaged(
     assert written == ["b", "a"] and contents(tmp_path / "out") == contents(tmp_path / "fresh/out")
 
 
+@pytest.mark.exhaustive
 def test_no_cached_judgement_outlives_what_it_read(tmp_path, monkeypatch):
     """Each recipe differs from an earlier one in one thing that near duplicates or the split depend on."""
     text = " ".join(f"word{number}" for number in range(60))

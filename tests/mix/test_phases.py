@@ -68,6 +68,7 @@ KINDS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_phases_are_met_and_a_run_takes_other_shares_and_a_new_source(kind, tmp_path):
     make, keys, balance = KINDS[kind]

@@ -72,6 +72,7 @@ SHAPES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=40)
 @given(
     task=st.sampled_from(["sft", "dpo"]),

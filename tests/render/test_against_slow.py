@@ -155,6 +155,7 @@ def odd_templates(draw):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_odd_templates_give_the_slow_versions_masks_or_refuse(condition, facts, tokenizer_named):
     tokenizer, compared = load_tokenizer(tokenizer_named("every_tag")), []

@@ -109,6 +109,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("job", "fault"),
     [

@@ -48,6 +48,7 @@ def assert_advice_works(advice, out, *limits):
         assert packer.check(out)["dropped"].get("last", 0) == int(left_out or 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", UNEVEN)
 def test_a_plan_that_check_fails_is_warned_of_with_advice_that_works(name, tmp_path):
     lengths, flags, words = UNEVEN[name]

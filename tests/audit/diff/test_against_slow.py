@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from itertools import pairwise, product
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -62,6 +63,7 @@ def slow_counts(old, new):
     return {key: counts[key] for key in COUNTS} | {"removed": len(old), "added": len(new)}
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=50)
 @given(data=st.data(), pool=st.lists(RECORDS, min_size=1, max_size=5), options=OPTIONS, changes=OPTIONS)
 def test_the_counts_are_those_of_the_slow_way(data, pool, options, changes, tmp_path_factory):

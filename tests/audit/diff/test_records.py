@@ -147,6 +147,7 @@ def test_many_shuffled_files_in_several_processes_give_the_same_result(tmp_path,
     assert packer.diff(tmp_path / "old", tmp_path / "new", workers=2) == alone
 
 
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
 

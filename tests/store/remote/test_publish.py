@@ -60,6 +60,7 @@ def without_manifest(files):
     return {name: content for name, content in files.items() if name != "manifest.json" and name[0] != "."}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_first", [True, False])
 def test_wherever_an_upload_breaks_one_whole_build_is_there(is_first, builds, writes, bucket, tmp_path):
     old, new = builds
