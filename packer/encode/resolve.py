@@ -8,7 +8,15 @@ from packer.encode.describe import Additions, describe
 from packer.errors import PackerError
 from packer.hub import current_commit
 from packer.store.disk import cache_folder
-from packer.store.manifest import checksum, code_fingerprint, describe_files, fingerprint, read_manifest, write_manifest
+from packer.store.manifest import (
+    checksum,
+    code_fingerprint,
+    describe_files,
+    fingerprint,
+    read_manifest,
+    verify,
+    write_manifest,
+)
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot")
 LARGEST_FILE = 256 << 20
@@ -22,8 +30,9 @@ def resolve_tokenizer(name: str, trust_remote_code: bool, folder: Path, addition
     if cached:
         with suppress(OSError, PackerError):  # the copy is what is checked, since another run may write to the cache
             manifest = read_manifest(shutil.copytree(cached, folder))
-            if all(checksum(folder / file["name"]) == file["checksum"] for file in manifest["files"]):
-                return fingerprint(manifest)
+            for file in manifest["files"]:
+                verify(folder, file)
+            return fingerprint(manifest)
         shutil.rmtree(folder, ignore_errors=True)
 
     folder.mkdir()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from packer.arrays import divide_up, ranges_of, slices_of, stable_order, sums_by
+from packer.arrays import divide_up, offsets_of, ranges_of, slices_of, stable_order, sums_by
 from packer.plan.inputs import Items, Layout
 from packer.plan.measures import heaviest_parts
 from packer.plan.splitting import longest_first, split_each, split_steps
@@ -73,7 +73,7 @@ def _cut(items: Items, parts: np.ndarray) -> Layout | None:
     items, parts = items.apart(), parts.repeat(items.sizes // items.data.width)
     dp, lengths = items.settings.dp, items.lengths
     by_part, sizes = stable_order(parts), np.bincount(parts)
-    starts = sizes.cumsum() - sizes
+    starts = offsets_of(sizes)
     by_tokens = divide_up(sums_by(parts, lengths, len(sizes)), max_tokens)
     by_halves = sums_by(parts, lengths > max_tokens // 2, len(sizes))
     counts = np.maximum(by_tokens, by_halves).reshape(-1, dp).max(axis=1)

@@ -85,7 +85,7 @@ def _shuffled(items: Items, epoch: Epoch, random: np.random.Generator) -> list[n
     if items.data.prefixes and not items.data.groups:  # the samples of a record stay together
         sizes = np.bincount(items.data.prefixes.families[items.first_samples])
         records = random.permutation(len(sizes))
-        order = ranges_of((sizes.cumsum() - sizes)[records], sizes[records])
+        order = ranges_of(offsets_of(sizes)[records], sizes[records])
     else:
         order = random.permutation(len(items))
     if epoch.is_trained is not None:

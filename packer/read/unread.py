@@ -73,9 +73,7 @@ def finish(record: Fields, conversations: list[Conversation], transcript: Transc
 
 def pass_over(record: Json, keys: Sequence[str], content: Content, options: ReadOptions, findings: set[str]) -> bool:
     """For the shortcut: count these unread keys. False if one of them needs the general path."""
-    messages = content.messages if type(content) is Conversation else []
-    if type(content) is Preference:
-        messages = [message for side in conversations_in(content) for message in side.messages]
+    messages = [message for conversation in conversations_in(content) for message in conversation.messages]
     if messages and messages[-1]["role"] != "assistant":  # one of them may be the answer
         return False
     for key in keys:
